@@ -1,0 +1,7 @@
+# The hooks use the tools of the active environment (the `dev` extra), as CI does.
+repos:
+  - repo: local
+    hooks:
+      - {id: ruff, name: ruff, entry: ruff check --fix, language: system, types: [python]}
+      - {id: format, name: ruff format, entry: ruff format, language: system, types: [python]}
+      - {id: mypy, name: mypy, entry: mypy, language: system, types: [python], pass_filenames: false}

@@ -1,0 +1,39 @@
+defaults:
+  - schema               # the type of every key below
+  - _self_
+  - model: tiny          # what to run
+  - engine: torch        # how
+  - provider: auto       # where
+  - resolution: native
+  - scheduler: default
+  - experiment: null     # a preset sweep; it comes last, so it may set anything above
+
+weights: pretrained      # or random, a hub id, a diffusers folder, a .safetensors file
+precision: auto          # fp32 on a CPU, fp16 on a GPU; or fp32, fp16, bf16, int8
+
+# The work. null takes the model's own value.
+height: null             # height and width beat `resolution`; either alone gives a square
+width: null
+steps: null
+guidance: null           # 1 or less turns guidance off
+batch_size: 1
+seed: 0
+prompt: null
+negative_prompt: ""
+prompts_file: null
+
+# The method.
+warmup: 1                # untimed generations
+runs: 5                  # timed generations
+rounds: 1                # repeats of the whole grid, each in new processes
+threads: null            # null: every physical core that the process may use
+verify: true             # compare with the stock fp32 pipeline
+timeout: null            # seconds a cell, its downloads and builds included
+
+# Places.
+label: null              # a name for this machine in results
+cache_dir: null          # null: the user's cache folder
+tracking:
+  enabled: true
+  uri: null              # null: MLFLOW_TRACKING_URI, else outputs/mlflow.db
+  experiment: tinydiffusion

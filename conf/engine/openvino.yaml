@@ -1,0 +1,4 @@
+# OpenVINO at static shapes.
+name: openvino
+_target_: tinydiffusion.engines.openvino.OpenVino
+calibration_prompts: 4   # int8

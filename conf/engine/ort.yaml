@@ -1,0 +1,8 @@
+# ONNX Runtime on our own export of each stage.
+name: ort
+_target_: tinydiffusion.engines.ort.Ort
+io_binding: true
+fusions: true            # attention everywhere; on cuda and rocm, all the Stable Diffusion fusions
+cuda_graphs: false       # cuda and tensorrt
+tunable_ops: true        # rocm
+calibration_prompts: 4   # int8

@@ -1,0 +1,9 @@
+# TensorRT-RTX, whose plans build without a GPU. It has the keys of trt.yaml, and one more.
+name: trt_rtx
+_target_: tinydiffusion.engines.trt.TrtRtx
+cuda_graphs: true
+dynamic: false
+min_size: 256
+max_size: 1024
+max_batch: 4
+architecture: ampere_and_later  # or one of sm75, sm80, sm86, sm89, sm120, sm121

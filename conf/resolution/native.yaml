@@ -1,0 +1,1 @@
+size: null  # the size that the model was trained at

@@ -1,0 +1,49 @@
+import os
+import platform
+import shutil
+
+import pytest
+from hypothesis import settings
+
+import tinydiffusion  # noqa: F401  (switches telemetry off before any library loads)
+from tinydiffusion.measure import nvidia
+from tinydiffusion.models.architectures import TINY
+
+from helpers import Bench
+
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # no test may reach the real hub
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not nvidia.has_cards():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("mac") and not platform.mac_ver()[0]:
+        pytest.skip("needs a Mac")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def bench(tmp_path, shared_cache):
+    return Bench(tmp_path, shared_cache)
+
+
+@pytest.fixture
+def cold_bench(tmp_path):
+    return Bench(tmp_path, tmp_path / "cache")
+
+
+@pytest.fixture
+def tiny_copy(tmp_path):
+    return shutil.copytree(TINY, tmp_path / "my model (v2)")

@@ -1,0 +1,103 @@
+"""Ways to run the product: a cell inside the test's process, or the real command line."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tinydiffusion.cache import Cache
+from tinydiffusion.cli.plan import planned
+from tinydiffusion.engines.base import engine_class
+from tinydiffusion.measure import worker
+from tinydiffusion.models.sd import StableDiffusion
+from tinydiffusion.result import Result
+
+TESTS = Path(__file__).parent
+QUICK = ("steps=3", "warmup=0", "runs=1")
+
+
+def cells(*words, multirun=True):
+    with planned(words, multirun, TESTS / "conf") as plan:
+        return plan.cells
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+class Bench:
+    def __init__(self, root, cache):
+        self.root, self.cache, self.count = root, cache, 0
+
+    def cell(self, *words):
+        (cell,) = cells("provider=cpu", *QUICK, f"cache_dir={self.cache}", *words)
+        return cell
+
+    def plan(self, *words):
+        self.count += 1
+        self.folder = self.root / f"cell-{self.count}"
+        self.folder.mkdir()
+        self.cell(*words).save(self.folder)
+        return self.folder
+
+    def run(self, *words):
+        """The worker's whole path but for the processes, each of which costs seconds of imports."""
+        return worker.run(self.plan(*words), fill_cache=worker.prepare)
+
+    def ok(self, *words):
+        result = self.run(*words)
+        assert result.status == "ok", result.error
+        return result
+
+    def images(self):
+        return [np.asarray(Image.open(f)) for f in sorted((self.folder / "images").iterdir())]
+
+    def model(self, *words):
+        cell = self.cell(*words)
+        cell = engine_class(cell.engine_class).resolve(cell, exporting=True)
+        return StableDiffusion(cell, Cache(self.cache, may_build=True))
+
+    def engine(self, *words):
+        model = self.model(*words)
+        return model, engine_class(model.cell.engine_class)(model.cell, model.cache)
+
+    def start(self, *words, **environment):
+        path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+        subcommand = words[:1] if words and words[0] in ("doctor", "export", "ui") else ()
+        common = [f"cache_dir={self.cache}", f"--config-dir={TESTS / 'conf'}"]
+        arguments = [
+            *subcommand,
+            *([] if "ui" in subcommand else common),
+            *words[len(subcommand) :],
+        ]
+        return subprocess.Popen(
+            [sys.executable, "-m", "tinydiffusion", *arguments],
+            cwd=self.root,
+            env=os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"} | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+
+    def command(self, *words, **environment):
+        process = self.start(*words, **environment)
+        output = process.communicate(timeout=900)[0]
+        assert "Traceback" not in output, output
+        return process.returncode, output
+
+    def results(self):
+        return [Result.load(f.parent) for f in sorted(self.root.glob("outputs/*/*/result.json"))]
+
+    def mlflow(self):
+        """The client, the parent runs, and the child runs in running order."""
+        from mlflow import MlflowClient
+
+        client = MlflowClient(f"sqlite:///{(self.root / 'outputs/mlflow.db').as_posix()}")
+        experiment = client.get_experiment_by_name("tinydiffusion").experiment_id
+        runs = client.search_runs([experiment], order_by=["start_time"])
+        children = [run for run in runs if "mlflow.parentRunId" in run.data.tags]
+        return client, [r for r in runs if "mlflow.parentRunId" not in r.data.tags], children

@@ -1,0 +1,76 @@
+import shutil
+import threading
+import time
+
+import pytest
+
+from tinydiffusion.cache import Cache, NotCached
+
+
+def build(folder):
+    (folder / "graph").write_bytes(b"g" * 100)
+    (folder / "weights").write_bytes(b"w" * 100)
+    return {"fused": 3}
+
+
+def get(root, builder=build, **key):
+    cache = Cache(root, may_build=True)
+    return cache, cache.get("onnx", "unet", key, builder)
+
+
+def test_a_moved_cache_loads(tmp_path):
+    get(tmp_path / "old")
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    cache, entry = get(tmp_path / "new")
+    assert (cache.built, entry.info) == ([], {"fused": 3})
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda path: (path / "weights").unlink(), "weights was missing"),
+        (lambda path: (path / "graph").write_bytes(b"g" * 50), "had 50 bytes instead of 100"),
+        (lambda path: (path / "manifest.json").write_text("{"), "unreadable"),
+    ],
+)
+def test_a_damaged_entry_is_rebuilt_with_the_reason(tmp_path, damage, reason):
+    damage(get(tmp_path)[1].path)
+    cache, entry = get(tmp_path)
+    assert reason in cache.repairs[0]
+    assert (entry.path / "graph").stat().st_size == (entry.path / "weights").stat().st_size == 100
+
+
+def test_a_failed_build_leaves_no_entry(tmp_path):
+    def half(folder):
+        build(folder)
+        raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        get(tmp_path, half)
+    with pytest.raises(NotCached):
+        Cache(tmp_path).get("onnx", "unet", {}, build)
+
+
+def test_builders_that_start_together_build_once(tmp_path):
+    builds = []
+
+    def slow(folder):
+        builds.append(time.sleep(0.3))
+
+    threads = [threading.Thread(target=get, args=(tmp_path, slow)) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(builds) == 1
+
+
+def test_a_fingerprint_follows_the_content_and_not_the_place(tmp_path):
+    cache, a, b = Cache(tmp_path), tmp_path / "a", tmp_path / "b"
+    a.write_bytes(bytes(2**24 + 1))
+    shutil.copy(a, b)
+    before = cache.fingerprint([a])
+    assert cache.fingerprint([b]) == before
+    time.sleep(0.02)
+    a.write_bytes(bytes(2**24) + b"x")
+    assert cache.fingerprint([a]) != before

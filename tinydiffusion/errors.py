@@ -1,0 +1,29 @@
+"""Errors whose message is the whole story, so they are shown without a traceback."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """The command is wrong. Nothing runs, and the exit status is 2."""
+
+
+class Unsupported(Exception):
+    """This machine or engine cannot run the cell."""
+
+
+class CellFailed(Exception):
+    """The cell should have run, but its weights or its output are bad."""
+
+
+def unknown(what: str, value: object, choices: Iterable[str]) -> UsageError:
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(value).lower(), choices, n=2, cutoff=0.4)
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    return UsageError(f"Unknown {what} '{value}'.{hint} Choose from: {', '.join(choices)}.")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:600]

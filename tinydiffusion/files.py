@@ -1,0 +1,49 @@
+"""Writing files that a reader sees whole or not at all, and keeping private text out of them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).resolve().parent
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def publish(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    publish(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def scrub(text: str) -> str:
+    """`text` with the home folder as `~`, and without the user, password or query of any URL."""
+    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
+    text = re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
+    home = Path.home()
+    if home == home.parent:
+        return text
+    return re.sub(rf"(?<![\w.-]){re.escape(str(home))}(?![\w-])", "~", text)
