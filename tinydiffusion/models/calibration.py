@@ -1,0 +1,60 @@
+"""What the denoiser really sees on its way from noise to a picture, for quantisers."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.sd import StableDiffusion
+
+INPUTS = "inputs.safetensors"
+MAX_STEPS = 8  # fewer steps still span the whole schedule
+# Not the measured prompts or seed: fidelity on the calibration set would flatter the quantiser.
+SEED = 7_000_003
+_WORK = ("scheduler", "height", "width", "guidance", "batch_size", "negative_prompt")
+
+
+def trajectories(model: StableDiffusion, count: int) -> Path:
+    """`count` fp32 runs of the cell's own scheduler, size and guidance."""
+    cell = model.cell
+    others = cell.prompts[1:] or cell.prompts
+    prompts = [others[i % len(others)] for i in range(count)]
+    steps = min(cell.steps, MAX_STEPS)
+    key = {"checkpoint": model.fingerprint, "prompts": prompts, "steps": steps, "seed": SEED}
+    key |= {name: getattr(cell, name) for name in _WORK}
+    record = partial(_record, model.at(precision="fp32", steps=steps), prompts)
+    return model.cache.get("calibration", "unet", key, record).path / INPUTS
+
+
+def _record(model: StableDiffusion, prompts: list[str], folder: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    from tinydiffusion.models.loop import Untimed, text_to_image
+
+    seen: list[tuple[torch.Tensor, ...]] = []
+    denoiser = model.stages["unet"].load()
+
+    def record(*inputs: torch.Tensor) -> Any:
+        seen.append(tuple(tensor.clone() for tensor in inputs))
+        return denoiser(*inputs)
+
+    stages: dict[str, Any] = {
+        "clip": model.stages["clip"].load(),
+        "unet": record,
+        "vae": lambda latents: model.stages["vae"].output.zeros(),  # no picture is needed
+    }
+    for number, prompt in enumerate(prompts):
+        text_to_image(model.at(seed=SEED + number), stages, "cpu").generate(prompt, Untimed())
+    columns = zip(model.stages["unet"].inputs, zip(*seen, strict=True), strict=True)
+    save_file({port.name: torch.stack(values) for port, values in columns}, folder / INPUTS)
+
+
+def samples(file: Path) -> list[dict[str, Any]]:
+    """Each recorded call, as NumPy arrays by input name."""
+    from safetensors.numpy import load_file
+
+    stacked = load_file(file)
+    return [dict(zip(stacked, call, strict=True)) for call in zip(*stacked.values(), strict=True)]

@@ -1,0 +1,67 @@
+"""Downloads from the Hugging Face hub: configs and safetensors only, never pickles or code."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tinydiffusion.cache import Cache
+from tinydiffusion.errors import CellFailed, first_line
+from tinydiffusion.models.architectures import NETWORKS
+
+
+def mirror(hub_id: str) -> str | None:
+    """Where a withdrawn model lives now."""
+    if hub_id == "runwayml/stable-diffusion-v1-5":
+        return "stable-diffusion-v1-5/stable-diffusion-v1-5"
+    if re.fullmatch(r"stabilityai/stable-diffusion-2(-1)?(-base|-inpainting)?", hub_id):
+        return hub_id.replace("stabilityai/", "sd2-community/")
+    return None
+
+
+def fetch(hub_id: str, cache: Cache, weights: bool = True) -> Path:
+    """The repository's folder. The cache pins a revision, so every cell has the same weights."""
+    key = {"hub_id": hub_id, "weights": weights}
+    return cache.get("weights", "hub", key, partial(_download, hub_id, weights)).path
+
+
+def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
+    from huggingface_hub import HfApi, errors, hf_hub_download
+
+    other_ways = "weights=<folder> uses a local copy, and weights=random needs no download."
+    try:
+        repository = HfApi().model_info(hub_id, timeout=20)
+        names = [file.rfilename for file in repository.siblings or []]
+        for name in _wanted(names, weights):
+            hf_hub_download(hub_id, name, revision=repository.sha, local_dir=folder)
+    except errors.GatedRepoError as error:
+        raise CellFailed(
+            f"{hub_id} is gated: accept its terms at huggingface.co/{hub_id}, then run "
+            f"`hf auth login`. Or: {other_ways}"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise CellFailed(
+            f"The hub has no public model {hub_id}, and there is no such folder. Check the "
+            f"name, or run `hf auth login` if it is private. Or: {other_ways}"
+        ) from error
+    except Exception as error:  # the HTTP client, and so its exceptions, vary with the version
+        raise CellFailed(
+            f"Could not download {hub_id} ({first_line(error)}). Check the connection, or set "
+            f"HF_ENDPOINT to a mirror. Or: {other_ways}"
+        ) from error
+    return {"revision": repository.sha}
+
+
+def _wanted(names: list[str], weights: bool) -> list[str]:
+    def matching(pattern: str) -> list[str]:
+        return [name for name in names if re.fullmatch(pattern, name)]
+
+    wanted = matching(r"model_index\.json|(tokenizer|scheduler)/\w+\.(json|txt)")
+    for network in NETWORKS if weights else ():
+        wanted += matching(rf"{network}/(config|\w+\.safetensors\.index)\.json")
+        wanted += matching(rf"{network}/[\w-]+\.safetensors") or matching(
+            rf"{network}/\w+\.fp16\.safetensors"
+        )
+    return wanted

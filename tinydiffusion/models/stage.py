@@ -1,0 +1,63 @@
+"""The unit that a model hands to an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    import torch
+
+# Takes the stage's inputs in order, on the provider's device. The caller owns the output.
+StageCall: TypeAlias = "Callable[..., torch.Tensor]"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. Floats are float32 in every precision: the stage casts inside."""
+
+    name: str
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...] = ()  # names of the leading axes that vary between cells
+    dtype: str = "float32"
+
+    def zeros(self, device: str = "cpu") -> torch.Tensor:
+        import torch
+
+        return torch.zeros(self.shape, dtype=getattr(torch, self.dtype), device=device)
+
+    def shape_at(self, sizes: dict[str, int]) -> tuple[int, ...]:
+        """The shape with some named axes changed."""
+        named = {i: sizes[axis] for i, axis in enumerate(self.axes) if axis in sizes}
+        return tuple(named.get(i, size) for i, size in enumerate(self.shape))
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    inputs: tuple[Port, ...]
+    output: Port
+    precision: str
+    fingerprint: str  # of the weights and config, and so the same at every size
+    loader: Callable[[str], torch.nn.Module]  # takes a precision
+    max_batch: Callable[[int], int]  # the longest batch axis that so many images can bring
+    overflows: bool = False  # its attention scores do not fit in `precision`
+    onnx_file: Path | None = None  # set when the weights exist only as ONNX
+    # Set when the stage is to be quantised. Takes a number of prompts; gives a safetensors file
+    # with each input's values stacked along a new first axis.
+    calibration: Callable[[int], Path] | None = None
+
+    def load(self) -> torch.nn.Module:
+        return self.loader(self.precision)
+
+    def in_fp32(self) -> Stage:
+        """For a runtime that lowers the precision of an fp32 graph itself."""
+        return self if self.onnx_file else replace(self, precision="fp32")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """This cell's length of each named axis."""
+        pairs = (pair for port in self.inputs for pair in zip(port.axes, port.shape, strict=False))
+        return {axis: size for axis, size in pairs if axis}
