@@ -1,0 +1,3 @@
+name: faulty
+_target_: fake_engines.Faulty
+fault: none

@@ -1,0 +1,200 @@
+"""What every engine owes, whatever it runs on."""
+
+import pytest
+import torch
+
+from tinydiffusion.engines.base import bundled_engines, engine_class
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.measure import worker
+from tinydiffusion.measure.fidelity import psnr_db
+from tinydiffusion.models.schedulers import CLASSES
+from tinydiffusion.sweep.process import run_cell
+
+from helpers import edit_json
+
+gpu, mac, slow = pytest.mark.gpu, pytest.mark.mac, pytest.mark.slow
+ON_CPU = ["torch", "diffusers", "ort", "openvino", "trt_double"]
+EVERYWHERE = [
+    *(f"engine={name}" for name in (*ON_CPU, "compile")),
+    "engine=ort engine.io_binding=false engine.fusions=false",
+    "engine=trt_double engine.cuda_graphs=false",
+    *(
+        pytest.param(f"engine={name} provider=cuda", marks=gpu)
+        for name in ("torch", "diffusers", "compile", "ort", "trt", "trt_rtx")
+    ),
+    pytest.param("engine=ort provider=cuda engine.cuda_graphs=true", marks=gpu),
+    pytest.param("engine=ort provider=tensorrt", marks=gpu),
+    pytest.param("engine=torch provider=mps", marks=mac),
+    pytest.param("engine=coreml provider=gpu", marks=mac),
+    pytest.param("engine=ort provider=coreml", marks=mac),
+]
+
+
+@pytest.fixture
+def ok(bench, request):
+    """Runs a cell, and skips where the engine's own probe says that it cannot run."""
+
+    def run(*words):
+        cell = bench.cell(*words)
+        if cell.engine == "trt_double":
+            request.getfixturevalue("cuda")
+        try:
+            engine_class(cell.engine_class).resolve(cell)
+        except Unsupported as error:
+            pytest.skip(str(error))
+        return bench.ok(*words)
+
+    return run
+
+
+@pytest.mark.parametrize("case", EVERYWHERE)
+def test_contract(bench, ok, tmp_path, case):
+    (tmp_path / "aba.txt").write_text("a red circle\n" + "a blue square " * 70 + "\na red circle")
+    work = ("prompts_file=aba.txt", "runs=3", "precision=fp32")
+    bench.ok(*work)
+    eager = bench.images()
+
+    assert ok(*case.split(), *work).fidelity["psnr_db"] >= 50
+    first, second, third = images = bench.images()
+    assert min(map(psnr_db, images, eager)) >= 50
+    assert psnr_db(first, third) >= 60 > 40 > psnr_db(first, second)
+
+    # A second run builds nothing: this cache would raise instead.
+    cell = bench.cell(*case.split(), *work)
+    cell = engine_class(cell.engine_class).resolve(cell)
+    model, engine, _ = worker.gather(cell, worker.Cache(bench.cache))
+    with torch.no_grad():
+        for name, call in engine.pipeline(model).stages.items():
+            inputs = [port.zeros(engine.device) for port in model.stages[name].inputs]
+            output = call(*inputs)
+            kept = output.clone()
+            assert not torch.equal(call(*(tensor + 1 for tensor in inputs)), kept)
+            assert torch.equal(output, kept), f"{name} overwrote its last output"
+
+
+@pytest.mark.parametrize("scheduler", CLASSES)
+@pytest.mark.parametrize(
+    "engine",
+    ["torch", "ort", *(pytest.param(e, marks=slow) for e in ("compile", "openvino", "trt_double"))],
+)
+def test_every_scheduler_matches_the_stock_pipeline(ok, engine, scheduler):
+    assert ok(f"engine={engine}", f"scheduler={scheduler}", "steps=6").fidelity["psnr_db"] >= 50
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "guidance=0 batch_size=2",
+        "guidance=1",
+        "height=72 width=104 batch_size=2 negative_prompt=red",
+    ],
+)
+@pytest.mark.parametrize(
+    "engine", ["torch", "diffusers", "ort", *(pytest.param(e, marks=slow) for e in ON_CPU[3:])]
+)
+def test_batches_guidance_and_odd_sizes(ok, engine, work):
+    result = ok(f"engine={engine}", *work.split())
+    assert result.fidelity["psnr_db"] >= 50
+
+
+@pytest.mark.parametrize("engine", ["torch", "ort", "openvino"])
+def test_fractional_timesteps_arrive_exactly(ok, tiny_copy, engine):
+    edit_json(tiny_copy / "scheduler/scheduler_config.json", timestep_spacing="linspace")
+    for scheduler in ("pndm", "euler", "lmsd"):
+        result = ok(f"engine={engine}", f"weights={tiny_copy}", f"scheduler={scheduler}", "steps=5")
+        assert result.fidelity["relative_error"]["unet"] < 1e-4  # checked at 499.5
+
+
+@pytest.mark.parametrize(
+    "case", ["torch fp16", "torch bf16", "diffusers fp16", "diffusers bf16", "ort fp16"]
+)
+def test_half_precision_has_the_same_noise_and_says_how_close_it_is(ok, case):
+    engine, precision = case.split()
+    result = ok(f"engine={engine}", f"precision={precision}", "scheduler=euler_a")
+    assert result.config["precision"] == precision
+    assert result.fidelity["psnr_db"] > 25
+    assert result.fidelity["relative_error"]["unet"] > 1e-5
+
+
+@pytest.mark.parametrize("engine", ["ort", "openvino"])
+def test_int8_reports_its_fidelity(ok, engine):
+    result = ok(f"engine={engine}", "precision=int8", "steps=8")
+    errors = result.fidelity["relative_error"]
+    assert 1e-3 < errors["unet"] < 0.2 and errors["vae"] < 1e-4
+    assert result.runtime["fp32_parts"] == ["clip", "vae"]
+
+
+@pytest.mark.parametrize("engine", ["torch", "diffusers"])
+def test_attention_that_overflows_fp16_stays_in_fp32(bench, overflowing, engine):
+    words = (f"engine={engine}", f"weights={overflowing}", "precision=fp16", "verify=false")
+    result = bench.ok(*words, "engine.attention=plain")
+    assert result.runtime["fp32_parts"] == ["unet.attention"]
+    edit_json(overflowing / "unet/config.json", upcast_attention=False)
+    assert "NaN" in bench.run(*words, "engine.attention=plain").error
+
+
+@pytest.mark.parametrize("attention", ["plain", "sliced"])
+def test_attention_choices(bench, attention):
+    assert bench.ok(f"engine.attention={attention}").fidelity["psnr_db"] >= 50
+    model, engine = bench.engine(f"engine.attention={attention}")
+    used = engine.module(model.stages["unet"]).network.attn_processors.values()
+    expected = {"plain": "AttnProcessor", "sliced": "SlicedAttnProcessor"}[attention]
+    assert {type(processor).__name__ for processor in used} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("provider=ane", "It takes: cuda"),
+        ("precision=int8", "It takes: fp32"),
+        ("engine.attention=xformers", "xformers"),
+        ("engine=optimum engine.python=null", "engine.python="),
+        ("engine=trt", "It takes: cuda"),
+    ],
+)
+def test_what_cannot_run_is_unsupported_and_runs_nowhere_else(bench, case, cause):
+    result = bench.run(*case.split())
+    assert result.status == "unsupported" and cause in result.error
+    assert not result.samples_ms and "Engines that run here" in result.error
+
+
+def test_each_engines_yaml_matches_its_class():
+    for name, config in bundled_engines().items():
+        keys = set(config) - {"name", "_target_", "python"}
+        assert (config["name"], keys) == (name, set(engine_class(config["_target_"]).options))
+
+
+def test_optimum_in_its_own_interpreter(bench):
+    if not bench.cell("engine=optimum").python:
+        pytest.skip("set TINYDIFFUSION_OPTIMUM_PYTHON to an interpreter that has Optimum")
+    result = run_cell(bench.plan("engine=optimum", "steps=4"))
+    assert result.status == "ok", (bench.folder / "log.txt").read_text()
+    assert result.fidelity["psnr_db"] >= 50 and result.denoiser_calls == 4
+    assert result.machine["versions"]["transformers"].startswith("4.")
+    (theirs,) = bench.images()
+
+    # Its export is also a real ONNX folder from another tool.
+    (folder,) = (path for path in bench.cache.glob("onnx/optimum-*") if path.is_dir())
+    bench.ok("engine=ort", f"weights={folder}", "steps=4")
+    assert psnr_db(bench.images()[0], theirs) >= 50
+
+
+@slow
+def test_compile_over_two_sizes_never_compiles_in_a_timed_run(bench):
+    for size in (64, 96):
+        result = run_cell(bench.plan("engine=compile", f"height={size}", "runs=2"))
+        assert result.status == "ok", result.error  # a recompilation would have raised
+        assert result.setup_s["build"] > 0
+
+
+def test_compile_refuses_to_compile_after_loading(bench):
+    model, engine = bench.engine("engine=compile")
+    try:
+        engine.resolve(model.cell)
+    except Unsupported as error:
+        pytest.skip(str(error))
+    engine.prepare(model)
+    stage = model.stages["clip"]
+    call = engine.load({"clip": stage})["clip"]
+    with pytest.raises(RuntimeError, match="fail_on_recompile"), torch.enable_grad():
+        call(stage.inputs[0].zeros())

@@ -1,0 +1,168 @@
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+
+from tinydiffusion import cache
+from tinydiffusion.engines import onnx_export, ort_providers
+from tinydiffusion.engines.onnx_export import export
+from tinydiffusion.engines.ort_fusions import fuse_attention, fuse_for_gpu
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.measure import nvidia
+from tinydiffusion.measure.fidelity import relative_error
+from tinydiffusion.models.architectures import architecture, construct
+
+from cuda_operators import OPERATORS
+from helpers import edit_json
+
+ort = pytest.importorskip("onnxruntime")
+
+
+def test_one_export_serves_every_size_and_batch(bench):
+    bench.ok("engine=ort")
+    result = bench.ok("engine=ort", "height=136", "batch_size=3", "guidance=0", "verify=false")
+    assert result.built == [] and result.setup_s["export"] > 0
+
+
+def test_no_attention_holds_its_whole_score_matrix(bench):
+    model, engine = bench.engine("engine=ort")
+    engine.prepare(model)
+    for name in ("unet", "vae"):
+        assert "Softmax" not in {node.op_type for node in ir.load(engine.files[name].graph).graph}
+
+
+def test_other_weights_or_versions_are_other_entries(bench, monkeypatch):
+    def entry(*words):
+        model = bench.model(*words)
+        return export(model.stages["clip"], model.cache)
+
+    usual, random = entry(), entry("weights=random")
+    monkeypatch.setattr(onnx_export, "versions", lambda *names: {"torch": "99"})
+    assert len({usual, random, entry()}) == 3
+
+
+def test_a_moved_cache_loads_and_a_cut_export_is_rebuilt(cold_bench):
+    cold_bench.ok("engine=ort")
+    cold_bench.cache = cold_bench.cache.rename(cold_bench.root / "moved")
+    assert cold_bench.ok("engine=ort").built == []
+    (weights,) = cold_bench.cache.glob("onnx/vae-*/*.data")
+    weights.write_bytes(weights.read_bytes()[:1000])
+    result = cold_bench.ok("engine=ort")
+    assert result.built == ["onnx/vae"] and "had 1000 bytes" in result.warnings[0]
+
+
+@pytest.mark.skipif(nvidia.has_cards(), reason="needs a machine without an NVIDIA GPU")
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+def test_a_gpu_provider_without_a_gpu(bench, monkeypatch, provider):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: list(ort_providers.NAMES.values()))
+    result = bench.run("engine=ort", f"provider={provider}")
+    assert result.status == "unsupported" and "No NVIDIA GPU" in result.error
+
+
+def test_a_session_that_fell_back_to_the_cpu_is_refused():
+    session = SimpleNamespace(get_providers=lambda: ["CPUExecutionProvider"])
+    with pytest.raises(Unsupported, match="would have run on CPU"):
+        ort_providers.check_session(session, "cuda")
+
+
+def test_two_wheels_clash(bench, tmp_path, monkeypatch):
+    for name in ("onnxruntime", "onnxruntime_gpu"):
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len(cache.versions(*ort_providers.WHEELS)) == 2
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu" in bench.run("engine=ort").error
+
+
+@pytest.mark.parametrize("provider", ort_providers.NAMES)
+def test_provider_lists_name_real_providers_and_never_the_cpu_instead(bench, tmp_path, provider):
+    cell = bench.cell("engine=ort", f"provider={provider}")
+    names = [name for name, _ in ort_providers.provider_list(cell, "fp16", tmp_path)]
+    assert ("CPUExecutionProvider" in names) == (provider == "cpu")
+    assert set(names) <= {*ort.get_all_providers(), "ROCMExecutionProvider"}  # dropped in 1.23
+
+
+@pytest.fixture
+def wide(tiny_copy):
+    """A UNet of SD's own width, the narrowest that two of the CUDA fusions take."""
+    part = architecture("tiny")["unet"]
+    part["config"] |= {"block_out_channels": [320, 320], "norm_num_groups": 32}
+    torch.manual_seed(0)
+    construct(part).save_pretrained(tiny_copy / "unet")
+    return tiny_copy
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "weights", "expected"),
+    [
+        ("clip", "fp16", None, {"SkipLayerNormalization"}),
+        ("vae", "fp16", None, {"GroupNorm", "NhwcConv", "MultiHeadAttention"}),
+        ("unet", "fp32", None, {"SkipGroupNorm", "NhwcConv", "MultiHeadAttention"}),
+        ("unet", "fp16", "wide", {"SkipGroupNorm", "BiasSplitGelu", "BiasAdd"}),
+    ],
+)
+def test_the_cuda_fusions_compute_the_same(
+    bench, request, tmp_path, name, precision, weights, expected
+):
+    folder = request.getfixturevalue(weights) if weights else "pretrained"
+    if weights:
+        edit_json(folder / "unet/config.json", upcast_attention=True)
+    model = bench.model(f"weights={folder}", f"precision={precision}", "height=32", "width=40")
+    stage = model.stages[name]
+    graph = ir.load(export(stage, model.cache))
+    fuse_attention(graph)
+    assert expected <= set(fuse_for_gpu(graph, name, tmp_path / "fused.onnx"))
+
+    # Creating a session checks every type, and fails only later, for want of CUDA's kernels.
+    try:
+        ort.InferenceSession(tmp_path / "fused.onnx", providers=["CPUExecutionProvider"])
+    except Exception as error:
+        assert "NOT_IMPLEMENTED" in str(error)
+
+    torch.manual_seed(0)
+    inputs = [(p.zeros() + torch.rand(p.shape) * 3).to(p.zeros().dtype) for p in stage.inputs]
+    feed = {port.name: tensor.numpy() for port, tensor in zip(stage.inputs, inputs, strict=True)}
+    (output,) = ReferenceEvaluator(onnx.load(tmp_path / "fused.onnx"), new_ops=OPERATORS).run(
+        None, feed
+    )
+    error = relative_error(torch.tensor(output), stage.in_fp32().load()(*inputs))
+    assert error < (1e-4 if precision == "fp32" else 2e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_graphs_keep_the_timestep_and_overflowing_attention_in_fp32(
+    bench, overflowing, precision
+):
+    model = bench.model(f"weights={overflowing}", f"precision={precision}")
+    inferred = onnx.shape_inference.infer_shapes(
+        onnx.load(export(model.stages["unet"], model.cache))
+    )
+    graph = ir.from_proto(inferred).graph
+    types = {
+        op: {n.outputs[0].dtype.name for n in graph if n.op_type == op} for op in ("Sin", "Softmax")
+    }
+    assert types == {"Sin": {"FLOAT"}, "Softmax": {"FLOAT" if precision == "fp16" else "BFLOAT16"}}
+
+
+def test_an_onnx_folder_with_whole_timesteps_refuses_fractions(bench, tmp_path):
+    model, engine = bench.engine("engine=ort")
+    (folder := tmp_path / "old").mkdir()
+    engine.export(model, folder)
+    for config in folder.glob("*/config.json"):
+        config.unlink()  # as diffusers' own ONNX exports have none
+    edit_json(folder / "scheduler/scheduler_config.json", timestep_spacing="linspace")
+    unet = onnx.load(folder / "unet/model.onnx")
+    for node in unet.graph.node:
+        node.input[:] = ["float_timestep" if name == "timestep" else name for name in node.input]
+    unet.graph.node.insert(0, onnx.helper.make_node("Cast", ["timestep"], ["float_timestep"], to=1))
+    unet.graph.input[1].type.tensor_type.elem_type = onnx.TensorProto.INT64
+    onnx.save(unet, folder / "unet/model.onnx")
+
+    words = ("engine=ort", f"weights={folder}", "steps=5")
+    assert np.ptp(bench.ok(*words, "scheduler=ddim") and bench.images()[0]) > 0
+    assert "whole timesteps" in bench.run(*words, "scheduler=euler").error
+    assert "does not fit model=sd15" in bench.run(*words, "model=sd15").error

@@ -1,0 +1,79 @@
+import pytest
+
+from tinydiffusion.engines import trt_run
+from tinydiffusion.engines.trt import Trt, TrtRtx
+from tinydiffusion.engines.trt_build import build_plan
+from tinydiffusion.errors import CellFailed, Unsupported
+from tinydiffusion.measure import nvidia
+
+from fake_tensorrt import Held, RtxOnCpu
+
+trt = pytest.importorskip("tensorrt_rtx_bindings")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_every_stage_builds_without_a_gpu(bench, overflowing, tmp_path, precision):
+    words = ("engine=trt_rtx", "provider=auto", f"precision={precision}", f"weights={overflowing}")
+    model, engine = bench.engine(*words, "engine.architecture=sm89")
+    engine.export(model, tmp_path)
+    sizes = {plan.stem: plan.stat().st_size for plan in tmp_path.glob("*.plan")}
+    assert set(sizes) == {"clip", "unet", "vae"} and sizes["unet"] > 10**6
+
+
+def test_stages_share_one_block_and_replay_graphs_in_named_ranges(bench, cuda):
+    bench.ok("engine=trt_double", "verify=false")
+    assert len({context.memory for context in cuda.contexts}) == 1
+    assert cuda.contexts[0].memory[1] == 3000
+    assert cuda.ranges[-5:] == ["clip", "unet", "unet", "unet", "vae"] and cuda.replays == 5
+
+
+def test_tensorrt_proper_makes_its_context_the_plain_way(bench, cuda, monkeypatch):
+    monkeypatch.setattr(RtxOnCpu, "context", Trt.context)
+    assert bench.ok("engine=trt_double").fidelity["psnr_db"] >= 50
+
+
+def test_one_dynamic_plan_serves_a_sweep(bench, cuda):
+    words = (
+        "engine=trt_double",
+        "engine.dynamic=true",
+        "engine.min_size=64",
+        "engine.max_size=128",
+    )
+    bench.ok(*words)
+    result = bench.ok(*words, "height=128", "width=72", "batch_size=4")
+    assert result.built == ["references/stock"] and result.fidelity["psnr_db"] >= 50
+    assert "engine.max_batch=5" in bench.run(*words, "batch_size=5").error
+    assert "outside the dynamic profile" in bench.run(*words, "height=136").error
+
+
+def test_the_double_notices_a_wrong_binding(bench, cuda, monkeypatch):
+    use_memory = trt_run.Runner.use_memory
+
+    def rebind(runner, block):
+        if runner.name == "unet":
+            runner.context.set_tensor_address("sample", runner.output.data_ptr())
+        use_memory(runner, block)
+
+    monkeypatch.setattr(trt_run.Runner, "use_memory", rebind)
+    assert "unet stage" in bench.run("engine=trt_double").error
+
+
+def test_the_double_notices_a_wrong_call():
+    context = Held(object(), trt.IExecutionContext)
+    with pytest.raises(AssertionError, match="fits no signature"):
+        context.set_device_memory(1)
+    with pytest.raises(AttributeError):
+        context.execute_async_v2([], 0)
+
+
+def test_an_unreadable_graph_is_a_clear_failure(tmp_path):
+    (tmp_path / "bad.onnx").write_bytes(b"no")
+    with pytest.raises(CellFailed, match="could not read"):
+        build_plan(trt, tmp_path / "bad.onnx", {}, tmp_path / "timings", print, tmp_path)
+
+
+def test_rtx_refuses_a_card_that_it_has_no_target_for(bench, monkeypatch):
+    monkeypatch.setattr("tinydiffusion.engines.trt.require_device", lambda provider: None)
+    monkeypatch.setattr(nvidia, "capabilities", lambda: {(9, 0)})
+    with pytest.raises(Unsupported, match="sm90"):
+        TrtRtx.probe(bench.cell("engine=trt_rtx"))

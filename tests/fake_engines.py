@@ -1,0 +1,53 @@
+"""An engine that goes wrong in a chosen way. It also shows how little a new engine needs."""
+
+import ctypes
+import itertools
+import time
+from typing import ClassVar
+
+from tinydiffusion.engines.base import StageEngine
+from tinydiffusion.errors import Unsupported
+
+
+class Faulty(StageEngine):
+    providers: ClassVar = {"cpu": "cpu"}
+    options: ClassVar = {"fault": str}
+
+    @classmethod
+    def probe(cls, cell):
+        match cell.options["fault"]:
+            case "raise":
+                raise RuntimeError("the runtime broke")
+            case "segfault":
+                ctypes.string_at(0)
+            case "hang":
+                time.sleep(600)
+            case "unsupported":
+                raise Unsupported("Not on this machine.")
+
+    def load(self, stages):
+        import torch
+
+        calls = {name: stage.load() for name, stage in stages.items()}
+        unet, vae, numbers = calls["unet"], calls["vae"], itertools.count()
+
+        def one_nan(latents):
+            image = vae(latents)
+            image[0, 0, 0, 0] = torch.nan
+            return image
+
+        def slow_start(latents):
+            time.sleep(1.5 if next(numbers) < 3 else 0)
+            return vae(latents)
+
+        def spike(latents):
+            torch.ones(500 * 2**20, dtype=torch.uint8)
+            return vae(latents)
+
+        return calls | {
+            "one_nan": {"vae": one_nan},
+            "black": {"vae": lambda latents: vae(latents).clamp(max=-1)},
+            "wrong": {"unet": lambda *inputs: unet(*inputs) * 1.02},
+            "slow_start": {"vae": slow_start},
+            "spike": {"vae": spike},
+        }.get(self.cell.options["fault"], {})

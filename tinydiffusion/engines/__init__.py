@@ -1,0 +1,1 @@
+"""From stages to callables, one module an engine. Nothing here names a model."""

@@ -1,0 +1,163 @@
+"""What every engine implements. docs/engines.md shows how to add one.
+
+An engine's module imports its runtime, and torch, inside its methods: the driver imports it to
+check options, and a probe has to answer in a fraction of a second.
+"""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tinydiffusion.cache import Cache
+from tinydiffusion.cell import Cell
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.files import CONF
+from tinydiffusion.measure.machine import usable_cores
+from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.models.stage import Stage, StageCall
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.loop import Pipeline
+    from tinydiffusion.models.sd import StableDiffusion
+
+Stages = Mapping[str, Stage]
+
+
+class Engine(ABC):
+    """Turns a model into a pipeline. Baselines, which own their loop, implement this directly."""
+
+    # Each provider, with the torch device of its tensors.
+    providers: ClassVar[dict[str, str]]
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+    # The keys of the engine's YAML file, each with its type or its choices.
+    options: ClassVar[dict[str, type | tuple[str, ...]]] = {}
+
+    def __init__(self, cell: Cell, cache: Cache) -> None:
+        self.cell = cell  # resolved: nothing in it is `auto`
+        self.cache = cache
+        self.device = self.providers[cell.provider]
+        self.runtime: dict[str, Any] = {}  # what really ran, for the result
+        self.warnings: list[str] = []
+
+    @classmethod
+    @abstractmethod
+    def probe(cls, cell: Cell) -> None:
+        """Raises `Unsupported` unless the cell's provider, precision and options can run here."""
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        """The same for `export`, which may need no device. The neutral export needs nothing."""
+        if cell.precision == "int8":
+            cls.probe(cell)
+
+    @classmethod
+    def resolve(cls, cell: Cell, exporting: bool = False) -> Cell:
+        """The cell with a concrete provider, precision and thread count, which passed the probe."""
+        if cell.provider not in ("auto", *cls.providers):
+            raise Unsupported(
+                f"engine={cell.engine} has no provider={cell.provider}. "
+                f"It takes: {', '.join(cls.providers)}."
+            )
+        if cell.precision not in ("auto", *cls.precisions):
+            raise Unsupported(
+                f"engine={cell.engine} has no precision={cell.precision}. "
+                f"It takes: {', '.join(cls.precisions)}."
+            )
+        refusal = None
+        for provider in cls.automatic(exporting) if cell.provider == "auto" else [cell.provider]:
+            usual = "fp32" if provider == "cpu" else "fp16"
+            candidate = replace(
+                cell,
+                provider=provider,
+                precision=usual if cell.precision == "auto" else cell.precision,
+                threads=usable_cores() if cell.threads is None else cell.threads,
+            )
+            try:
+                (cls.probe_export if exporting else cls.probe)(candidate)
+            except Unsupported as error:
+                if refusal is None or provider == "cpu":
+                    refusal = error
+            else:
+                return candidate
+        assert refusal is not None
+        raise refusal
+
+    @classmethod
+    def automatic(cls, exporting: bool) -> list[str]:
+        """What `provider=auto` tries, in order. An export must not depend on this machine's GPU."""
+        return ["cpu"] if exporting and "cpu" in cls.providers else list(cls.providers)
+
+    def export(self, model: StableDiffusion, folder: Path) -> None:
+        """Writes what can be deployed. By default that is the neutral ONNX pipeline."""
+        from tinydiffusion.engines.onnx_export import export
+
+        write_onnx_pipeline(
+            model, {n: export(s, self.cache) for n, s in model.stages.items()}, folder
+        )
+
+    @abstractmethod
+    def prepare(self, model: StableDiffusion) -> None:
+        """Asks the cache for every artefact. Does no other work: the worker calls it too."""
+
+    @abstractmethod
+    def pipeline(self, model: StableDiffusion) -> Pipeline:
+        """Loads what `prepare` found."""
+
+
+class StageEngine(Engine):
+    """An engine that runs stages inside our own loop."""
+
+    def build(self, stages: Stages) -> None:
+        """Asks the cache for every artefact that `load` needs."""
+
+    @abstractmethod
+    def load(self, stages: Stages) -> dict[str, StageCall]: ...
+
+    def prepare(self, model: StableDiffusion) -> None:
+        self.build(model.stages)
+
+    def pipeline(self, model: StableDiffusion) -> Pipeline:
+        from tinydiffusion.models.loop import text_to_image
+
+        return text_to_image(model, self.load(model.stages), self.device)
+
+
+def engine_class(path: str) -> type[Engine]:
+    module, _, name = path.rpartition(".")
+    found: type[Engine] = getattr(importlib.import_module(module), name)
+    return found
+
+
+def bundled_engines() -> dict[str, dict[str, Any]]:
+    """The YAML file of each engine that comes with the package."""
+    import yaml
+
+    files = sorted((CONF / "engine").glob("*.yaml"))
+    return {file.stem: yaml.safe_load(file.read_text(encoding="utf-8")) for file in files}
+
+
+def engines_that_run(cell: Cell) -> list[str]:
+    """Those whose probe passes with their default settings."""
+    names = []
+    for name, options in bundled_engines().items():
+        with suppress(Unsupported):
+            usual = replace(cell, engine=name, provider="auto", precision="auto", options=options)
+            engine_class(options["_target_"]).resolve(usual)
+            names.append(name)
+    return names
+
+
+def require(module: str, fix: str) -> None:
+    if find_spec(module) is None:
+        raise Unsupported(f"{module} is not installed. {fix}")
+
+
+def install(extra: str) -> str:
+    return f'Install the `{extra}` extra: pip install ".[{extra}]" in the checkout.'

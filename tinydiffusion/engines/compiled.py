@@ -1,0 +1,90 @@
+"""`engine=compile`: torch.compile with frozen weights, channels-last and CUDA graphs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from tinydiffusion.cache import versions
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import Stages, require
+from tinydiffusion.engines.eager import Eager
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.measure.machine import hardware
+from tinydiffusion.models.stage import Stage, StageCall
+
+
+class Compiled(Eager):
+    options: ClassVar = Eager.options | {"cuda_graphs": bool}
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        super().probe(cell)
+        compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(
+            sys.platform, "g++"
+        )
+        if cell.provider == "cpu" and not shutil.which(compiler):
+            raise Unsupported(
+                f"torch.compile needs a C++ compiler, and {compiler} was not found. Install it, "
+                "or name another in CXX."
+            )
+        if cell.provider in ("cuda", "rocm"):
+            require("triton", "torch.compile needs it on a GPU: pip install triton.")
+
+    def build(self, stages: Stages) -> None:
+        """The entry is Inductor's own cache. `load` traces again, but finds its kernels there."""
+        key = {
+            "stages": [[s.fingerprint, s.precision, s.sizes] for s in stages.values()],
+            "options": self.cell.options,
+            "threads": self.cell.threads,  # the generated loops depend on it
+            "hardware": hardware(self.device),
+            **versions("torch", "triton", "diffusers", "transformers"),
+        }
+
+        def compile_into(folder: Path) -> None:
+            self._compile_all(stages, folder)
+
+        self.kernels = self.cache.get("engines", "compile", key, compile_into).path
+
+    def load(self, stages: Stages) -> dict[str, StageCall]:
+        return self._compile_all(stages, self.kernels)
+
+    def _compile_all(self, stages: Stages, kernels: Path) -> dict[str, StageCall]:
+        import torch
+        from torch._inductor import config
+
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(kernels)
+        graphs = self.device == "cuda" and self.cell.options["cuda_graphs"]
+        self.runtime |= {"cuda_graphs": graphs, "channels_last": True}
+        # Freezing lets Inductor pack the weights once and fuse them with their neighbours.
+        with config.patch(freezing=True), torch.no_grad():
+            return {name: self._compile(stage, graphs) for name, stage in stages.items()}
+
+    def _compile(self, stage: Stage, graphs: bool) -> StageCall:
+        import torch
+
+        module = self.module(stage)
+        for weight in module.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        mode = "reduce-overhead" if graphs else None
+        compiled = torch.compile(module, mode=mode, dynamic=False, fullgraph=True)
+        # Inputs are copied into these, so strides and views never trigger another compilation.
+        buffers = [port.zeros(self.device) for port in stage.inputs]
+
+        def call(stance: str, *inputs: torch.Tensor) -> torch.Tensor:
+            for buffer, tensor in zip(buffers, inputs, strict=True):
+                buffer.copy_(tensor)
+            if graphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            with torch.compiler.set_stance(stance):
+                # A CUDA graph overwrites its output at the next replay.
+                return compiled(*buffers).clone(memory_format=torch.contiguous_format)
+
+        for _ in range(3 if graphs else 1):  # a graph is warmed up, recorded, then replayed
+            call("default", *buffers)
+        return partial(call, "fail_on_recompile")

@@ -1,0 +1,102 @@
+"""The one neutral ONNX export of a stage: standard operators, and free batch, height and width.
+
+It uses torch's tracing exporter. With free axes, the newer `dynamo=True` one spends a minute on
+symbolic shapes for even the miniature UNet; with fixed axes it needs an export for every size.
+"""
+
+from __future__ import annotations
+
+import io
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tinydiffusion.cache import Cache, versions
+from tinydiffusion.models.stage import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+OPSET = 20  # from 23 on, attention becomes an operator that TensorRT cannot always build
+REVISION = 1  # raise it whenever this file changes what is written
+GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
+# The sizes that the trace sees. Odd ones make a UNet upsample to the size of its skip connection,
+# which is right at every size; even ones would fix the factor at 2.
+_TRACED_SIZES = {"batch": 2, "height": 9, "width": 11}
+
+
+def export(stage: Stage, cache: Cache) -> Path:
+    """The stage's graph. Its weights lie beside it."""
+    key = {
+        "weights": stage.fingerprint,
+        "precision": stage.precision,
+        "revision": REVISION,
+        **versions("torch", "diffusers", "transformers", "onnxscript"),
+    }
+    write = _adopt if stage.onnx_file else _write
+    return cache.get("onnx", stage.name, key, partial(write, stage)).path / GRAPH
+
+
+def _adopt(stage: Stage, folder: Path) -> None:
+    """Gives a graph that another tool exported our inputs and output."""
+    import onnx_ir as ir
+
+    from tinydiffusion.engines.onnx_graph import adapt_ports
+
+    assert stage.onnx_file is not None
+    model = ir.load(stage.onnx_file)
+    adapt_ports(model, stage)
+    ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=1024)
+
+
+def _write(stage: Stage, folder: Path) -> None:
+    import onnx
+    import onnx_ir as ir
+    from onnx_ir.tensor_adapters import TorchTensor
+    from onnxscript import optimizer
+
+    from tinydiffusion.engines.onnx_graph import symbolic_shape
+
+    module = stage.load()
+    # Weights are attached afterwards. The exporter would copy them twice, a file for each.
+    model = ir.from_proto(onnx.load_from_string(_trace(stage, module)))
+    weights = module.state_dict()
+    for value in [value for value in model.graph.inputs if value.name in weights]:
+        model.graph.inputs.remove(value)
+        value.const_value = TorchTensor(weights[str(value.name)], value.name)
+        model.graph.register_initializer(value)
+
+    def is_weight(value: ir.Value | None) -> bool:
+        return value is not None and value.name in weights
+
+    # Only the weights' own transposes are folded: runtimes match their fusions on the rest.
+    optimizer.fold_constants(model, should_fold=lambda node: any(map(is_weight, node.inputs)))
+    optimizer.remove_unused_nodes(model)
+    model.graph.outputs[0].shape = symbolic_shape(stage.output)
+    ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=1024)
+
+
+def _trace(stage: Stage, module: torch.nn.Module) -> bytes:
+    import torch
+
+    ports = [replace(port, shape=port.shape_at(_TRACED_SIZES)) for port in stage.inputs]
+    graph: Any = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of branches on shapes
+        torch.onnx.export(
+            module,
+            tuple(port.zeros() for port in ports),
+            graph,
+            input_names=[port.name for port in ports],
+            output_names=[stage.output.name],
+            dynamic_axes={
+                port.name: {i: axis for i, axis in enumerate(port.axes) if axis}
+                for port in (*ports, stage.output)
+            },
+            opset_version=OPSET,
+            export_params=False,
+            do_constant_folding=False,
+            dynamo=False,
+        )
+    return bytes(graph.getvalue())

@@ -1,0 +1,180 @@
+"""`engine=openvino`: the neutral export at static shapes, compiled once for the device."""
+
+from __future__ import annotations
+
+import io
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tinydiffusion.cache import versions
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import StageEngine, Stages, install, require
+from tinydiffusion.engines.onnx_export import export
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.measure.machine import hardware, has_fast_int8
+from tinydiffusion.models.calibration import samples
+from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.models.stage import Stage, StageCall
+
+if TYPE_CHECKING:
+    import torch
+
+    from tinydiffusion.models.sd import StableDiffusion
+
+BLOB, IR = "model.blob", "model.xml"
+_TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+
+
+class OpenVino(StageEngine):
+    providers: ClassVar = {"cpu": "cpu", "gpu": "cpu", "npu": "cpu"}
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    options: ClassVar = {"calibration_prompts": int}
+
+    @classmethod
+    def automatic(cls, exporting: bool) -> list[str]:
+        return ["cpu"]  # its GPU is usually an integrated one, and often the slower
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        require("openvino", install("openvino"))
+        if cell.precision == "int8":
+            require("nncf", install("openvino"))
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        cls.probe_export(cell)
+        if (cell.provider, cell.precision) == ("cpu", "fp32"):
+            return
+        import openvino
+
+        core, device = openvino.Core(), cell.provider.upper()
+        if not any(name.partition(".")[0] == device for name in core.available_devices):
+            raise Unsupported(
+                f"OpenVINO finds no {device}, only {', '.join(core.available_devices)}. It needs "
+                "an Intel device and its driver."
+            )
+        able = core.get_property(device, "OPTIMIZATION_CAPABILITIES")
+        if cell.precision.upper() not in able:
+            listed = ", ".join(p for p in cls.precisions if p.upper() in able)
+            raise Unsupported(f"This {device} has no {cell.precision} in OpenVINO, only {listed}.")
+
+    @cached_property
+    def core(self) -> Any:
+        import openvino
+
+        return openvino.Core()
+
+    def build(self, stages: Stages) -> None:
+        device = self.cell.provider.upper()
+        self.runtime["device"] = self.core.get_property(device, "FULL_DEVICE_NAME")
+        if self.cell.precision == "fp16":
+            self.runtime["fp32_parts"] = [name for name, s in stages.items() if s.overflows]
+        self.blobs = {}
+        for name, stage in stages.items():
+            graph = self._graph(stage)
+            key = {
+                "graph": graph.parent.name,
+                "sizes": stage.sizes,
+                "precision": self._type(stage),
+                "device": self.runtime["device"],
+                "hardware": hardware("cpu"),
+                **versions("openvino"),
+            }
+            build = partial(self._compile, stage, graph)
+            self.blobs[name] = self.cache.get("engines", f"openvino_{name}", key, build).path / BLOB
+
+    def load(self, stages: Stages) -> dict[str, StageCall]:
+        return {name: self._load(stage) for name, stage in stages.items()}
+
+    def export(self, model: StableDiffusion, folder: Path) -> None:
+        import openvino
+
+        for name, stage in model.stages.items():
+            graph = self._read(stage, self._graph(stage))
+            half = self._type(stage) == "f16"
+            openvino.save_model(graph, folder / f"{name}.xml", compress_to_fp16=half)
+        write_tokenizer_and_scheduler(model, folder)
+
+    def _type(self, stage: Stage) -> str:
+        """OpenVINO ignores a graph's casts, so a stage that overflows stays in fp32 as a whole."""
+        if self.cell.precision == "int8" and self.cell.provider != "cpu":
+            return "f16"  # what the accelerators run the unquantised layers in
+        return "f32" if stage.overflows else _TYPES[stage.precision]
+
+    def _settings(self, stage: Stage) -> dict[str, Any]:
+        # Without the hint it would lower fp32 to bf16 on any CPU that has that.
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": self._type(stage)}
+        cpu = self.cell.provider == "cpu"
+        return settings | ({"INFERENCE_NUM_THREADS": self.cell.threads} if cpu else {})
+
+    def _graph(self, stage: Stage) -> Path:
+        neutral = export(stage.in_fp32(), self.cache)
+        if not stage.calibration:
+            return neutral
+        recorded = stage.calibration(self.cell.options["calibration_prompts"])
+        key = {"onnx": neutral.parent.name, "calibration": recorded.parent.name}
+        key |= {"full_range": str(has_fast_int8()), **versions("openvino", "nncf")}
+        build = partial(self._quantise, stage, neutral, recorded)
+        return self.cache.get("engines", f"nncf_{stage.name}", key, build).path / IR
+
+    def _read(self, stage: Stage, graph: Path) -> Any:
+        model = self.core.read_model(graph)
+        model.reshape({port.name: list(port.shape) for port in stage.inputs})
+        return model
+
+    def _quantise(self, stage: Stage, neutral: Path, recorded: Path, folder: Path) -> None:
+        import nncf
+        import openvino
+
+        calls = samples(recorded)
+        model = self._read(stage, neutral)
+        # Attention's two products, and everything between layers, stay in floating point.
+        products = [op for op in model.get_ops() if op.get_type_name() == "MatMul"]
+        attention = [op.get_friendly_name() for op in products if len(op.get_input_shape(1)) == 4]
+        between = ["Add", "Multiply", "Divide", "MVN", "Interpolate", "Sin", "Cos"]
+        quantised = nncf.quantize(
+            model,
+            nncf.Dataset(calls),
+            subset_size=len(calls),
+            model_type=nncf.ModelType.TRANSFORMER,
+            ignored_scope=nncf.IgnoredScope(names=attention, types=between, validate=False),
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                # Without VNNI, 8-bit weights saturate a 16-bit sum.
+                overflow_fix=nncf.OverflowFix.DISABLE
+                if has_fast_int8()
+                else nncf.OverflowFix.ENABLE,
+                # Each of these costs another pass over the data.
+                disable_bias_correction=True,
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(convolution=-1, matmul=-1),
+            ),
+        )
+        openvino.save_model(quantised, folder / IR, compress_to_fp16=False)
+
+    def _compile(self, stage: Stage, graph: Path, folder: Path) -> None:
+        model, device = self._read(stage, graph), self.cell.provider.upper()
+        blob = io.BytesIO()
+        self.core.compile_model(model, device, self._settings(stage)).export_model(blob)
+        (folder / BLOB).write_bytes(blob.getbuffer())
+
+    def _load(self, stage: Stage) -> StageCall:
+        import openvino
+        import torch
+
+        blob = openvino.read_tensor_data(self.blobs[stage.name])  # mapped, not copied
+        compiled = self.core.import_model(blob, self.cell.provider.upper(), self._settings(stage))
+        actual = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.runtime.setdefault("inference_precision", {})[stage.name] = actual
+        if actual != self._type(stage):
+            raise Unsupported(
+                f"OpenVINO would run {stage.name} in {actual}, not {self._type(stage)}, on this "
+                "device. Choose another precision or provider."
+            )
+        request = compiled.create_infer_request()
+
+        def call(*tensors: torch.Tensor) -> torch.Tensor:
+            feed = {p.name: t.numpy() for p, t in zip(stage.inputs, tensors, strict=True)}
+            return torch.from_numpy(request.infer(feed)[0])  # `infer` copies its outputs
+
+        self.mapped = [*getattr(self, "mapped", []), blob]  # the weights point into it
+        return call

@@ -1,0 +1,96 @@
+"""`engine=optimum`: Optimum's own export and ONNX Runtime pipeline, as a second baseline."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from tinydiffusion.cache import MANIFEST, versions
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import Engine
+from tinydiffusion.engines.ort_providers import NAMES, check_session, probe_provider
+from tinydiffusion.errors import Unsupported
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.loop import Pipeline
+    from tinydiffusion.models.sd import StableDiffusion
+
+PACKAGES = (
+    "optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 diffusers==0.39.0 "
+    "onnxruntime accelerate scipy psutil nvidia-ml-py"
+)
+
+
+class Optimum(Engine):
+    providers: ClassVar = {"cuda": "cuda", "cpu": "cpu"}
+    precisions = ("fp32", "fp16")
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        if not versions("optimum-onnx"):
+            raise Unsupported(
+                "Optimum cannot share an environment with current diffusers. Give it one: "
+                f"python -m venv .optimum && .optimum/bin/pip install {PACKAGES}; then add "
+                "engine.python=.optimum/bin/python."
+            )
+        probe_provider(cell)
+        if (cell.provider, cell.precision) == ("cpu", "fp16"):
+            raise Unsupported("Optimum exports fp16 only on a GPU. Use precision=fp32.")
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        cls.probe(cell)
+
+    def prepare(self, model: StableDiffusion) -> None:
+        if any(stage.overflows for stage in model.stages.values()):
+            raise Unsupported(
+                "This model's attention overflows in Optimum's fp16 export. Use fp32."
+            )
+        key = {"checkpoint": model.fingerprint, "precision": self.cell.precision}
+        key |= versions("optimum", "optimum-onnx", "torch", "diffusers", "transformers")
+        self.folder = self.cache.get("onnx", "optimum", key, partial(self._export, model)).path
+
+    def pipeline(self, model: StableDiffusion) -> Pipeline:
+        import onnxruntime
+        from optimum.onnxruntime import ORTStableDiffusionPipeline
+
+        from tinydiffusion.models.stock import clocked
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.cell.threads
+        pipeline = ORTStableDiffusionPipeline.from_pretrained(
+            self.folder,
+            provider=NAMES[self.cell.provider],
+            provider_options={"use_tf32": 0} if self.device == "cuda" else None,
+            session_options=options,
+        )
+        for part in (pipeline.text_encoder, pipeline.unet, pipeline.vae_decoder):
+            check_session(part.session, self.cell.provider)
+        self.runtime["execution_providers"] = pipeline.unet.session.get_providers()
+        pipeline.scheduler, pipeline.tokenizer = model.scheduler(), model.tokenizer()
+        return clocked(pipeline, model, self.device)
+
+    def export(self, model: StableDiffusion, folder: Path) -> None:
+        self.prepare(model)
+        ignore = shutil.ignore_patterns(MANIFEST)
+        shutil.copytree(self.folder, folder, ignore=ignore, dirs_exist_ok=True)
+
+    def _export(self, model: StableDiffusion, folder: Path) -> None:
+        from optimum.exporters.onnx import main_export
+
+        from tinydiffusion.models.stock import stock_pipeline
+
+        with tempfile.TemporaryDirectory(dir=folder) as source:
+            stock_pipeline(model.at(precision="fp32"), "cpu").save_pretrained(source)
+            main_export(
+                source,
+                folder,
+                task="text-to-image",
+                library_name="diffusers",
+                device=self.device,
+                dtype=self.cell.precision,
+                do_validation=False,  # `verify` does that
+            )

@@ -1,0 +1,175 @@
+"""`engine=ort`: ONNX Runtime on our own export, rewritten for the provider."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from tinydiffusion.cache import versions
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines import ort_providers
+from tinydiffusion.engines.base import StageEngine, Stages
+from tinydiffusion.engines.onnx_export import GRAPH, export
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.measure.machine import hardware, has_fast_int8
+from tinydiffusion.models.calibration import samples
+from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.models.stage import Stage, StageCall
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.sd import StableDiffusion
+
+REVISION = 1  # raise it whenever a rewrite changes
+
+
+class Files(NamedTuple):
+    graph: Path
+    weights: Path  # the folder of its external data
+    compiled: Path | None = None
+
+
+class Ort(StageEngine):
+    # The other providers take their small inputs from the host, and the copies count.
+    providers: ClassVar = dict.fromkeys(ort_providers.NAMES, "cpu") | {
+        "cuda": "cuda",
+        "tensorrt": "cuda",
+    }
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    options: ClassVar = {
+        "io_binding": bool,
+        "cuda_graphs": bool,
+        "fusions": bool,
+        "tunable_ops": bool,
+        "calibration_prompts": int,
+    }
+
+    @classmethod
+    def automatic(cls, exporting: bool) -> list[str]:
+        return ["cpu"] if exporting else ["cuda", "cpu"]
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        ort_providers.probe_provider(cell)
+        if cell.precision == "bf16" and cell.provider not in ort_providers.COMPILERS:
+            raise Unsupported(
+                f"ONNX Runtime has no bf16 convolution for provider={cell.provider}. Use fp16, or "
+                "provider=tensorrt or migraphx."
+            )
+        if cell.precision == "int8" and cell.provider != "cpu":
+            raise Unsupported("engine=ort runs precision=int8 only with provider=cpu.")
+        if ort_providers.uses_cuda_graphs(cell) and not cell.options["io_binding"]:
+            raise Unsupported("CUDA graphs need fixed addresses, so engine.io_binding=true.")
+
+    def build(self, stages: Stages) -> None:
+        self.runtime["fusions"] = {}
+        self.files = {name: self._build(stage) for name, stage in stages.items()}
+        if self.cell.provider in ort_providers.COMPILERS:
+            self.runtime["fp32_parts"] = [name for name, s in stages.items() if s.overflows]
+        if (self.cell.provider, self.cell.precision) == ("cpu", "fp16"):
+            self.warnings.append("ONNX Runtime computes in fp32 where the CPU has no fp16 kernel.")
+
+    def load(self, stages: Stages) -> dict[str, StageCall]:
+        calls = {name: self._load(stage, self.files[name]) for name, stage in stages.items()}
+        print("Fused operators:", self.runtime["fusions"])
+        return calls
+
+    def export(self, model: StableDiffusion, folder: Path) -> None:
+        graphs = {
+            name: self._build(stage).graph if stage.calibration else export(stage, self.cache)
+            for name, stage in model.stages.items()
+        }
+        write_onnx_pipeline(model, graphs, folder)
+
+    def _build(self, stage: Stage) -> Files:
+        provider, name = self.cell.provider, f"ort_{stage.name}"
+        neutral = export(
+            stage.in_fp32() if provider in ort_providers.COMPILERS else stage, self.cache
+        )
+        key = {"onnx": neutral.parent.name, "revision": REVISION, **versions(*ort_providers.WHEELS)}
+        if provider in ort_providers.COMPILERS:
+            key |= {"sizes": stage.sizes, "provider": provider, "precision": self._precision(stage)}
+            key |= {"hardware": hardware(self.device), **versions("tensorrt")}
+            entry = self.cache.get("engines", name, key, partial(self._compile, stage, neutral))
+            return Files(neutral, neutral.parent, entry.path)
+
+        if stage.calibration:
+            recorded = stage.calibration(self.cell.options["calibration_prompts"])
+            key |= {"calibration": recorded.parent.name, "full_range": has_fast_int8()}
+            rewrite = partial(_quantise, neutral, recorded)
+        elif provider == "coreml" or not self.cell.options["fusions"]:
+            return Files(neutral, neutral.parent)
+        else:
+            key["gpu"] = gpu = provider in ("cuda", "rocm")
+            rewrite = partial(_fuse, neutral, stage.name if gpu else None)
+        entry = self.cache.get("engines", name, key, rewrite)
+        self.runtime.setdefault("fusions", {})[stage.name] = entry.info
+        own_weights = stage.calibration or key["gpu"]
+        return Files(entry.path / GRAPH, entry.path if own_weights else neutral.parent)
+
+    def _precision(self, stage: Stage) -> str:
+        """A compiling provider picks each layer's type itself, so it cannot spare just one part."""
+        return "fp32" if stage.overflows else stage.precision
+
+    def _compile(self, stage: Stage, neutral: Path, folder: Path) -> None:
+        call = self._load(stage, Files(neutral, neutral.parent, folder))
+        call(*(port.zeros(self.device) for port in stage.inputs))  # they may build at the first run
+
+    def _load(self, stage: Stage, files: Files) -> StageCall:
+        from tinydiffusion.engines.ort_session import bound, open_session, unbound
+
+        chosen = ort_providers.provider_list(self.cell, self._precision(stage), files.compiled)
+        session = open_session(self.cell, stage, files.graph, files.weights, chosen)
+        self.runtime["execution_providers"] = session.get_providers()
+        self.runtime["cuda_graphs"] = ort_providers.uses_cuda_graphs(self.cell)
+        return (bound if self.cell.options["io_binding"] else unbound)(session, stage, self.device)
+
+
+def _fuse(neutral: Path, gpu_kind: str | None, folder: Path) -> dict[str, int]:
+    import onnx_ir as ir
+
+    from tinydiffusion.engines.ort_fusions import fuse_attention, fuse_for_gpu
+
+    model = ir.load(neutral)
+    attentions = fuse_attention(model)
+    if gpu_kind:
+        return fuse_for_gpu(model, gpu_kind, folder / GRAPH)
+    ir.save(model, folder / GRAPH)  # the graph alone: its weights stay with the export
+    return {"MultiHeadAttention": attentions}
+
+
+def _quantise(neutral: Path, recorded: Path, folder: Path) -> dict[str, int]:
+    """8-bit convolutions and weight products. Attention and normalisation stay in fp32."""
+    import onnx_ir as ir
+    from onnxruntime import quantization
+
+    from tinydiffusion.engines.onnx_export import WEIGHTS
+    from tinydiffusion.engines.ort_fusions import fuse_attention
+
+    class Reader(quantization.CalibrationDataReader):
+        calls = iter(samples(recorded))
+
+        def get_next(self) -> Any:
+            return next(self.calls, None)
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model = ir.load(neutral)
+        fuse_attention(model)
+        ir.save(model, Path(scratch, GRAPH), external_data=WEIGHTS, size_threshold_bytes=1024)
+        quantization.quantize_static(
+            Path(scratch, GRAPH),
+            folder / GRAPH,
+            Reader(),
+            quant_format=quantization.QuantFormat.QDQ,
+            op_types_to_quantize=["Conv", "MatMul"],
+            per_channel=True,
+            reduce_range=not has_fast_int8(),  # without VNNI, 8-bit weights saturate a 16-bit sum
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            use_external_data_format=True,
+            extra_options={"MatMulConstBOnly": True},
+        )
+    kinds = Counter(node.op_type for node in ir.load(folder / GRAPH).graph)
+    return {kind: kinds[kind] for kind in ("MultiHeadAttention", "QuantizeLinear")}

@@ -1,0 +1,113 @@
+"""Rewrites the neutral export with ONNX Runtime's own fused operators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from tinydiffusion.engines.onnx_graph import CONTRIB, Splice, constant, nodes, sink, source, tidy
+
+_SWAP, _KEY = [0, 2, 1, 3], [0, 2, 3, 1]
+
+# The CUDA kernels of these two fusions are compiled for fixed widths.
+_SPLIT_GELU_WIDTHS = {2560, 5120, 10240}
+_BIAS_ADD_WIDTHS = {320, 640, 1280}
+
+
+def fuse_for_gpu(model: ir.Model, kind: str, file: Path) -> dict[str, int]:
+    """ONNX Runtime's Stable Diffusion fusions. `kind` is `clip`, `unet` or `vae`."""
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    options = FusionOptions(kind)
+    options.enable_attention = False  # ours takes fp16 weights, and leaves fp32 attention so
+    gated = {_gated_width(gelu) for gelu in nodes(model, "Gelu")}
+    options.enable_bias_splitgelu = gated <= _SPLIT_GELU_WIDTHS
+    options.enable_bias_add = {width // 8 for width in gated} <= _BIAS_ADD_WIDTHS
+    _group_norm_weights_to_fp32(model)
+    ir.external_data.load_to_model(model)
+    fused = optimize_by_fusion(ir.to_proto(model), kind, optimization_options=options)
+    fused.save_model_to_file(str(file), use_external_data_format=True)
+    return dict(Counter(node.op_type for node in fused.nodes() if node.domain == CONTRIB))
+
+
+def _gated_width(gelu: ir.Node) -> int:
+    """The width of the projection whose second half this GELU gates; 0 for any other GELU."""
+    half = source(gelu.inputs[0], "Slice")
+    add = half and source(half.inputs[0], "Add")
+    biases = [bias for value in add.inputs if (bias := constant(value)) is not None] if add else []
+    return int(biases[0].size) if biases else 0
+
+
+def _group_norm_weights_to_fp32(model: ir.Model) -> None:
+    """The fused GroupNorm takes them so in any precision, and its fusion does not convert them."""
+    for norm in nodes(model, "InstanceNormalization"):
+        scale = sink(sink(norm, "Reshape"), "Mul")
+        for node in filter(None, (scale, sink(scale, "Add"))):
+            weight = constant(node.inputs[1])
+            if weight is not None and weight.ndim == 3:  # the fusion takes only 4-D inputs
+                node.replace_input_with(1, Splice(node).constant(weight.astype(np.float32)))
+    tidy(model)
+
+
+def fuse_attention(model: ir.Model) -> int:
+    """MultiHeadAttention works in blocks. Whole, one score matrix is 10 GB at 1024x1024."""
+    count = 0
+    for softmax in nodes(model, "Softmax"):
+        scores, mix = source(softmax.inputs[0], "MatMul"), sink(softmax, "MatMul")
+        if not (scores and mix):
+            continue
+        scaled = [source(value, "Mul") for value in scores.inputs]
+        if not all(node and _is_default_scale(node.inputs[1]) for node in scaled):
+            continue
+        query, key, value = scaled[0].inputs[0], scaled[1].inputs[0], mix.inputs[1]
+        heads, merge = _heads(query), _joined_heads(mix)
+        split = [
+            _before_heads(t, order) for t, order in ((query, _SWAP), (key, _KEY), (value, _SWAP))
+        ]
+        if heads is None or merge is None or None in split:
+            continue
+        new = Splice(merge)
+        new.finish(new.op("MultiHeadAttention", *split, domain=CONTRIB, num_heads=heads))
+        count += 1
+    tidy(model)
+    return count
+
+
+def _is_default_scale(value: ir.Value | None) -> bool:
+    """torch writes 1/sqrt(head size) as its square root, once on the query and once on the key."""
+    steps = []
+    while value is not None and (node := value.producer()) and node.op_type != "Shape":
+        steps += [node.op_type] * (node.op_type not in ("Cast", "Identity"))
+        value = node.inputs[node.op_type == "Div"] if node.inputs else None
+    return steps == ["Sqrt", "Div", "Sqrt", "Slice"]
+
+
+def _before_heads(value: ir.Value | None, order: list[int]) -> ir.Value | None:
+    """The [batch, tokens, channels] tensor that was reshaped and transposed into `value`."""
+    transpose = source(value, "Transpose")
+    if not transpose or list(transpose.attributes["perm"].value) != order:
+        return None
+    reshape = source(transpose.inputs[0], "Reshape")
+    return reshape.inputs[0] if reshape else None
+
+
+def _heads(query: ir.Value | None) -> int | None:
+    transpose = source(query, "Transpose")
+    reshape = transpose and source(transpose.inputs[0], "Reshape")
+    shape = reshape and source(reshape.inputs[1], "Concat")
+    if not shape or len(shape.inputs) != 4:
+        return None
+    unsqueeze = source(shape.inputs[2], "Unsqueeze")
+    heads = constant(unsqueeze.inputs[0] if unsqueeze else shape.inputs[2])
+    return None if heads is None else int(heads.item())
+
+
+def _joined_heads(mix: ir.Node) -> ir.Node | None:
+    """The reshape that joins the heads again."""
+    transpose = sink(mix, "Transpose")
+    joined = transpose and list(transpose.attributes["perm"].value) == _SWAP
+    return sink(transpose, "Reshape") if joined else None

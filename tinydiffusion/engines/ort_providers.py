@@ -1,0 +1,122 @@
+"""ONNX Runtime's execution providers: whether each works here, and how it is set up."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from tinydiffusion.cache import versions
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import install, require
+from tinydiffusion.engines.devices import require_amd_gpu, require_device
+from tinydiffusion.errors import Unsupported
+
+WHEELS = (
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "onnxruntime-directml",
+    "onnxruntime-migraphx",
+    "onnxruntime-rocm",
+    "onnxruntime-openvino",
+)
+NAMES = {
+    "cuda": "CUDAExecutionProvider",
+    "cpu": "CPUExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+    "migraphx": "MIGraphXExecutionProvider",
+    "rocm": "ROCMExecutionProvider",
+    "directml": "DmlExecutionProvider",
+    "coreml": "CoreMLExecutionProvider",
+}
+# These compile an fp32 graph, and lower its precision themselves.
+COMPILERS = ("tensorrt", "migraphx")
+_SWAP = "Run pip uninstall onnxruntime, then install"
+_HOW_TO_GET = {
+    "cuda": f"{_SWAP} the `gpu` extra.",
+    "tensorrt": f"{_SWAP} the `gpu` extra.",
+    "migraphx": f"{_SWAP} AMD's onnxruntime-migraphx.",
+    "rocm": "Releases since 1.23 have dropped it: use provider=migraphx.",
+    "directml": f"It needs Windows. {_SWAP} onnxruntime-directml.",
+    "coreml": "It needs a Mac.",
+}
+
+
+def probe_provider(cell: Cell) -> None:
+    provider, wheels = cell.provider, versions(*WHEELS)
+    if len(wheels) > 1:
+        raise Unsupported(
+            f"{' and '.join(wheels)} are both installed, and overwrite each other. Run "
+            f"pip uninstall -y {' '.join(wheels)}, then install just one."
+        )
+    if provider in ("cuda", "tensorrt"):
+        require_device("cuda")  # the GPU wheel lists its providers even with no GPU
+    if provider in ("migraphx", "rocm"):
+        require_amd_gpu()
+    require("onnxruntime", install("gpu" if provider in ("cuda", "tensorrt") else "cpu"))
+    if provider == "cpu":
+        return
+    import onnxruntime
+
+    if NAMES[provider] not in onnxruntime.get_available_providers():
+        raise Unsupported(f"This ONNX Runtime has no {NAMES[provider]}. {_HOW_TO_GET[provider]}")
+    tensorrt = versions("tensorrt").get("tensorrt", "10.")  # absent, it may be the system's
+    if provider == "tensorrt" and not tensorrt.startswith("10."):
+        raise Unsupported(
+            f"ONNX Runtime links TensorRT 10, and {tensorrt} is installed. Run "
+            'pip install "tensorrt<11", or use engine=trt.'
+        )
+
+
+def provider_list(
+    cell: Cell, precision: str, compiled: Path | None = None
+) -> list[tuple[str, dict[str, Any]]]:
+    """`compiled` is where the `COMPILERS` keep what they build."""
+    graphs = uses_cuda_graphs(cell)
+    cuda = (NAMES["cuda"], {"use_tf32": 0, "enable_cuda_graph": int(graphs)})
+    options: dict[str, Any] = {}
+    if cell.provider == "cuda":
+        return [cuda]
+    if cell.provider == "tensorrt":
+        options = {
+            "trt_fp16_enable": precision == "fp16",
+            "trt_bf16_enable": precision == "bf16",
+            "trt_layer_norm_fp32_fallback": precision != "fp32",
+            "trt_cuda_graph_enable": graphs,
+            "trt_engine_cache_enable": True,
+            "trt_engine_cache_path": str(compiled),
+            "trt_timing_cache_enable": True,
+            "trt_timing_cache_path": str(timing_folder(cell)),
+        }
+        # What TensorRT cannot take goes to CUDA, on the same card.
+        return [(NAMES["tensorrt"], options), (NAMES["cuda"], {"use_tf32": 0})]
+    if cell.provider == "migraphx":
+        options = {"migraphx_model_cache_dir": str(compiled)}
+        if precision != "fp32":
+            options[f"migraphx_{precision}_enable"] = 1
+    elif cell.provider == "rocm":
+        tune = int(cell.options["tunable_ops"])
+        options = {"tunable_op_enable": tune, "tunable_op_tuning_enable": tune}
+    elif cell.provider == "coreml":
+        options = {"ModelFormat": "MLProgram", "MLComputeUnits": "ALL"}
+    return [(NAMES[cell.provider], options)]
+
+
+def uses_cuda_graphs(cell: Cell) -> bool:
+    return cell.provider in ("cuda", "tensorrt") and bool(cell.options.get("cuda_graphs"))
+
+
+def timing_folder(cell: Cell) -> Path:
+    """TensorRT's kernel timings, which shorten every later build."""
+    folder = Path(cell.cache_dir) / "timings"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def check_session(session: Any, provider: str) -> None:
+    """When a provider cannot start, ONNX Runtime logs a line and runs on the CPU."""
+    if (actual := session.get_providers()[0]) != NAMES[provider]:
+        raise Unsupported(
+            f"ONNX Runtime could not start {NAMES[provider]}, and would have run on {actual}. "
+            "The cell's log.txt names the library or device that it missed."
+        )
+    session.disable_fallback()

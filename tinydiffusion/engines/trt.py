@@ -1,0 +1,182 @@
+"""`engine=trt` and `engine=trt_rtx`: TensorRT 10 and 11, and TensorRT-RTX, by one code path."""
+
+from __future__ import annotations
+
+import importlib
+import shutil
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import StageEngine, Stages, install
+from tinydiffusion.engines.devices import require_device
+from tinydiffusion.engines.onnx_export import export
+from tinydiffusion.engines.ort_providers import timing_folder
+from tinydiffusion.engines.trt_build import PLAN, Profile, build_plan
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.files import digest
+from tinydiffusion.measure import nvidia
+from tinydiffusion.measure.machine import describe_gpu
+from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.models.stage import Stage, StageCall
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.sd import StableDiffusion
+
+TUNED_SIZE = 512  # the size, within a dynamic profile, that kernels are chosen for
+_RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
+
+
+class Trt(StageEngine):
+    providers: ClassVar = {"cuda": "cuda", "tensorrt": "cuda"}
+    options: ClassVar = {
+        "cuda_graphs": bool,
+        "dynamic": bool,
+        "min_size": int,
+        "max_size": int,
+        "max_batch": int,
+    }
+    modules: ClassVar[tuple[str, ...]] = ("tensorrt",)
+    extra: ClassVar[str] = "gpu"
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        missing = []
+        for check in (partial(require_device, "cuda"), cls._module_name):
+            try:
+                check()
+            except Unsupported as error:
+                missing.append(str(error))
+        if missing:
+            raise Unsupported(" ".join(missing))
+        _check_profile(cell)
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        cls.probe(cell)  # the builder times its kernels on the card
+
+    @classmethod
+    def _module_name(cls) -> str:
+        if name := next(filter(find_spec, cls.modules), None):
+            return name
+        raise Unsupported(f"{cls.modules[0]} is not installed. {install(cls.extra)}")
+
+    def bindings(self) -> Any:
+        trt = importlib.import_module(self._module_name())
+        if not hasattr(trt.ICudaEngine, "device_memory_size_v2"):
+            raise Unsupported(f"TensorRT {trt.__version__} is too old. {install(self.extra)}")
+        return trt
+
+    def target(self) -> Any:
+        """What a plan is specific to, beside the library's version."""
+        return describe_gpu("cuda")
+
+    def configure(self, trt: Any, config: Any) -> None:
+        """For settings that only one of the two libraries has."""
+
+    def context(self, trt: Any, engine: Any) -> Any:
+        return engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+
+    def build(self, stages: Stages) -> None:
+        trt = self.bindings()
+        library = {"library": self.modules[0], "version": trt.__version__, "target": self.target()}
+        timings = timing_folder(self.cell) / f"{self.modules[0]}-{digest(library)}.cache"
+        self.plans = {}
+        for name, stage in stages.items():
+            graph, profile = export(stage, self.cache), self._profile(stage)
+            key = {"onnx": graph.parent.name, "profile": profile, **library}
+            build = partial(build_plan, trt, graph, profile, timings, partial(self.configure, trt))
+            entry = self.cache.get("engines", f"{self.cell.engine}_{name}", key, build)
+            self.plans[name] = entry.path / PLAN
+            self.runtime.setdefault("plans", {})[name] = entry.info
+            if entry.info["tf32"] and stage.precision == "fp32":
+                self.warnings.append("This TensorRT insists on TF32, which rounds fp32 products.")
+        self.runtime |= {
+            "tensorrt": trt.__version__,
+            "cuda_graphs": self.cell.options["cuda_graphs"],
+        }
+
+    def load(self, stages: Stages) -> dict[str, StageCall]:
+        from tinydiffusion.engines.trt_run import load_plans
+
+        trt, graphs = self.bindings(), self.cell.options["cuda_graphs"]
+        return load_plans(trt, stages, self.plans, partial(self.context, trt), self.device, graphs)
+
+    def export(self, model: StableDiffusion, folder: Path) -> None:
+        self.build(model.stages)
+        for name, plan in self.plans.items():
+            shutil.copyfile(plan, folder / f"{name}.plan")
+        write_tokenizer_and_scheduler(model, folder)
+
+    def _profile(self, stage: Stage) -> Profile:
+        """A dynamic profile does not depend on the cell, so a whole sweep shares one plan."""
+        options = self.cell.options
+        corners = [stage.sizes] * 3
+        if options["dynamic"]:
+            low, high = options["min_size"], options["max_size"]
+            sides = (low, min(max(TUNED_SIZE, low), high), high)
+            batches = (1, stage.max_batch(1), stage.max_batch(options["max_batch"]))
+            scale = self.cell.height // stage.sizes.get("height", self.cell.height)
+            corners = [
+                {"batch": batch, "height": max(side // scale, 1), "width": max(side // scale, 1)}
+                for batch, side in zip(batches, sides, strict=True)
+            ]
+        return {p.name: [p.shape_at(corner) for corner in corners] for p in stage.inputs if p.axes}
+
+
+class TrtRtx(Trt):
+    """Its plans are portable: building needs no GPU, and loading compiles them for the card."""
+
+    options: ClassVar = Trt.options | {"architecture": ("ampere_and_later", *_RTX_TARGETS)}
+    modules = ("tensorrt_rtx", "tensorrt_rtx_bindings")
+    extra = "rtx"
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        super().probe(cell)
+        cards = {f"sm{major}{minor}" for major, minor in nvidia.capabilities()}
+        if cards and not cards & set(_RTX_TARGETS):
+            raise Unsupported(f"TensorRT-RTX has no target for {', '.join(cards)}. Use engine=trt.")
+        if cards == {"sm75"} and cell.options["architecture"] != "sm75":
+            raise Unsupported("A Turing card needs plans of its own: add engine.architecture=sm75.")
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        cls._module_name()
+        _check_profile(cell)
+
+    def target(self) -> Any:
+        return self.cell.options["architecture"]
+
+    def configure(self, trt: Any, config: Any) -> None:
+        if self.target() in _RTX_TARGETS:
+            config.num_compute_capabilities = 1
+            capability = getattr(trt.ComputeCapability, self.target().upper())
+            if not config.set_compute_capability(capability, 0):
+                raise Unsupported(f"This TensorRT-RTX cannot build for {self.target()}.")
+
+    def context(self, trt: Any, engine: Any) -> Any:
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        # By default it starts on slow kernels and swaps in better ones during the timed runs.
+        strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
+        self.runtime_configs = [*getattr(self, "runtime_configs", []), config]  # must outlive it
+        return engine.create_execution_context(config)
+
+
+def _check_profile(cell: Cell) -> None:
+    options = cell.options
+    if not options["dynamic"]:
+        return
+    if cell.batch_size > options["max_batch"]:
+        raise Unsupported(f"batch_size={cell.batch_size} needs engine.max_batch={cell.batch_size}.")
+    if not all(options["min_size"] <= s <= options["max_size"] for s in (cell.height, cell.width)):
+        raise Unsupported(
+            f"{cell.width}x{cell.height} is outside the dynamic profile, {options['min_size']} to "
+            f"{options['max_size']}. Change engine.min_size or engine.max_size."
+        )

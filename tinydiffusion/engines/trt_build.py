@@ -1,0 +1,62 @@
+"""ONNX graph to TensorRT plan. The bindings report failure as None or False, not by raising."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tinydiffusion.errors import CellFailed
+from tinydiffusion.files import publish
+
+PLAN = "model.plan"
+Profile = dict[str, list[tuple[int, ...]]]  # each input's smallest, tuned and largest shape
+
+
+@functools.cache
+def logger(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it sees for the life of the process."""
+    return trt.Logger(trt.Logger.WARNING)
+
+
+def checked(outcome: Any, action: str) -> Any:
+    if outcome is None or outcome is False:
+        raise CellFailed(f"TensorRT could not {action}. The cell's log.txt has its reasons.")
+    return outcome
+
+
+def build_plan(
+    trt: Any,
+    graph: Path,
+    profile: Profile,
+    timings: Path,
+    configure: Callable[[Any], None],
+    folder: Path,
+) -> dict[str, Any]:
+    """Strongly typed: each layer runs in the type that the graph gives it."""
+    builder = trt.Builder(logger(trt))
+    # The flag's value differs between versions.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger(trt))
+    if not parser.parse_from_file(str(graph)):
+        errors = "; ".join(parser.get_error(i).desc() for i in range(min(parser.num_errors, 3)))
+        raise CellFailed(f"TensorRT could not read {graph}: {errors}")
+
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    configure(config)
+    shapes = builder.create_optimization_profile()
+    for name, corners in profile.items():
+        shapes.set_shape(name, *corners)
+    checked(config.add_optimization_profile(shapes) >= 0, "take the shape profile")
+
+    known = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
+    if known is None or not config.set_timing_cache(known, False):  # damaged, or another card's
+        known = config.create_timing_cache(b"")
+        config.set_timing_cache(known, False)
+    plan = checked(builder.build_serialized_network(network, config), f"build {graph.parent.name}")
+    (folder / PLAN).write_bytes(plan)
+    if (learned := known.serialize() if known is not None else None) is not None:
+        publish(timings, bytes(learned))
+    return {"size_mb": plan.nbytes / 2**20, "tf32": config.get_flag(trt.BuilderFlag.TF32)}
