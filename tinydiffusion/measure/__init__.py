@@ -1,0 +1,1 @@
+"""The worker, which measures one cell. It never imports Hydra or MLflow."""

@@ -1,0 +1,46 @@
+"""`python -m tinydiffusion.measure FOLDER` measures the cell in FOLDER, with no driver."""
+
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import os
+import sys
+from pathlib import Path
+
+from tinydiffusion.measure import worker
+from tinydiffusion.measure.spawn import die_with
+from tinydiffusion.result import Result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tinydiffusion.measure", description=__doc__)
+    parser.add_argument("folder", type=Path, help="a folder with a cell.json")
+    parser.add_argument("--prepare", action="store_true", help="only fill the cache")
+    parser.add_argument("--export", type=Path, help="only write the engine's files to this folder")
+    parser.add_argument("--parent", type=int, help="end when this process does")
+    args = parser.parse_args()
+    folder = args.folder.resolve()
+    if not (folder / "cell.json").is_file():
+        parser.error(f"{folder} has no cell.json")
+    if (folder / "result.json").exists() and Result.load(folder).status == "ok":
+        parser.error("this cell has its result; copy cell.json to a new folder to measure it again")
+    faulthandler.enable()
+    if args.parent:
+        die_with(args.parent)
+    if args.prepare or args.export:
+        worker.prepare(folder, args.export)
+        status = 0
+    else:
+        result = worker.run(folder)
+        result.save(folder)
+        print(result.status, result.error or "")
+        status = int(result.status != "ok")
+    # Tearing down torch takes a second or more, and some runtimes crash while they do it.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Describes the machine without naming it or its user."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tinydiffusion import __version__
+from tinydiffusion.cache import versions
+from tinydiffusion.files import digest
+from tinydiffusion.measure.nvidia import running_card
+
+LIBRARIES = (
+    "torch",
+    "diffusers",
+    "transformers",
+    "triton",
+    "xformers",
+    "numpy",
+    "onnx",
+    "onnxscript",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "onnxruntime-directml",
+    "onnxruntime-migraphx",
+    "onnxruntime-rocm",
+    "optimum-onnx",
+    "openvino",
+    "nncf",
+    "coremltools",
+    "tensorrt",
+    "tensorrt-rtx-cu13-libs",
+)
+
+
+def describe_machine(label: str | None, device: str = "cpu") -> dict[str, Any]:
+    performance, efficiency = core_kinds()
+    return {
+        "id": digest(["tinydiffusion", _read("/etc/machine-id"), platform.node(), cpu_name()]),
+        "label": label,
+        "os": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cpu": cpu_name(),
+        "physical_cores": psutil.cpu_count(logical=False),
+        "logical_cores": psutil.cpu_count(),
+        "performance_cores": performance,
+        "efficiency_cores": efficiency,
+        "ram_mb": psutil.virtual_memory().total // 2**20,
+        "gpu": describe_gpu(device),
+        "versions": {
+            "tinydiffusion": __version__,
+            "python": platform.python_version(),
+            **versions(*LIBRARIES),
+        },
+    }
+
+
+def hardware(device: str) -> dict[str, Any]:
+    """What compiled code depends on, for cache keys. Virtual CPUs share names but not features."""
+    features = _cpuinfo("flags") or _cpuinfo("Features")
+    return {"cpu": cpu_name(), "features": digest(features), "gpu": describe_gpu(device)}
+
+
+def has_fast_int8() -> bool:
+    """Whether 8-bit products add up in 32 bits: on Arm, and on x86 with VNNI."""
+    return platform.machine().lower() in ("arm64", "aarch64") or "vnni" in _cpuinfo("flags")
+
+
+def usable_cores() -> int:
+    """Physical cores, as far as the affinity mask and a container's quota allow."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    if quota.isdigit():
+        limits.append(math.ceil(int(quota) / int(period)))
+    return int(min(limits))
+
+
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return _run("sysctl", "-n", "machdep.cpu.brand_string")
+    return _cpuinfo("model name") or _cpuinfo("Model") or platform.processor() or platform.machine()
+
+
+def core_kinds(devices: Path = Path("/sys/devices")) -> tuple[int | None, int | None]:
+    """Physical performance and efficiency cores; None where the system does not tell."""
+    if sys.platform == "darwin":
+        fast, slow = (_run("sysctl", "-n", f"hw.perflevel{i}.physicalcpu") for i in (0, 1))
+        return (int(fast), int(slow or 0)) if fast else (None, None)
+    atoms = set()  # Intel lists its efficiency cores; Arm gives them a lower capacity
+    for span in filter(None, _read(devices / "cpu_atom/cpus").split(",")):
+        first, _, last = span.partition("-")
+        atoms |= {f"cpu{i}" for i in range(int(first), int(last or first) + 1)}
+    capacities = {}
+    for cpu in devices.glob("system/cpu/cpu[0-9]*"):
+        if core := _read(cpu / "topology/thread_siblings_list"):
+            arm_capacity = int(_read(cpu / "cpu_capacity") or 1)
+            capacities[core] = int(cpu.name not in atoms) if atoms else arm_capacity
+    if not capacities:
+        return None, None
+    kinds = list(capacities.values())
+    efficient = kinds.count(min(kinds)) if len(set(kinds)) > 1 else 0
+    return len(kinds) - efficient, efficient
+
+
+def describe_gpu(device: str) -> dict[str, Any] | None:
+    """The GPU that a cell on `device` computes on."""
+    if device == "mps":
+        listing = json.loads(_run("system_profiler", "SPDisplaysDataType", "-json") or "{}")
+        chip: dict[str, Any] = next(iter(listing.get("SPDisplaysDataType", [])), {})
+        cores = chip.get("sppci_cores")
+        return {"name": chip.get("sppci_model"), "cores": cores and int(cores)}
+    if device != "cuda":
+        return None
+    import torch
+
+    properties, card = torch.cuda.get_device_properties(torch.cuda.current_device()), running_card()
+    return {
+        "name": properties.name,
+        "capability": f"{properties.major}.{properties.minor}",
+        "multiprocessors": properties.multi_processor_count,
+        "memory_mb": properties.total_memory // 2**20,
+        "toolkit": torch.version.hip or torch.version.cuda,
+        **(card.describe() if card else {"driver": _read("/sys/module/amdgpu/version") or None}),
+    }
+
+
+def _cpuinfo(field: str) -> str:
+    pairs = (line.partition(":") for line in _read("/proc/cpuinfo").splitlines())
+    return next((value.strip() for name, _, value in pairs if name.strip() == field), "")
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _run(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=20).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return ""

@@ -1,0 +1,77 @@
+"""NVML, of which any part may be missing: WSL, Jetson and containers each lack some."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+
+def ask(function: str, *args: Any) -> Any:
+    """The answer of one NVML call, or None if there is none."""
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        if function != "nvmlInit":
+            return getattr(pynvml, function)(*args)
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError, AttributeError):
+        return None
+    return True
+
+
+def has_cards() -> bool:
+    return bool(ask("nvmlInit") and ask("nvmlDeviceGetCount"))
+
+
+def capabilities() -> set[tuple[int, int]]:
+    """The compute capability of each card."""
+    count = (ask("nvmlInit") and ask("nvmlDeviceGetCount")) or 0
+    handles = filter(None, (ask("nvmlDeviceGetHandleByIndex", i) for i in range(count)))
+    found = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in handles)
+    return {(pair[0], pair[1]) for pair in found if pair}
+
+
+class Card:
+    """Found by UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+    @classmethod
+    def find(cls, uuid: str) -> Card | None:
+        if ask("nvmlInit"):
+            bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+            for prefix in ("GPU-", "MIG-"):
+                if (handle := ask("nvmlDeviceGetHandleByUUID", prefix + bare)) is not None:
+                    return cls(handle)
+        return None
+
+    def process_bytes(self) -> int | None:
+        """None where NVML lists the host's process ids, or no sizes."""
+        processes = ask("nvmlDeviceGetComputeRunningProcesses", self.handle) or []
+        return next((p.usedGpuMemory for p in processes if p.pid == os.getpid()), None) or None
+
+    def device_bytes(self) -> int | None:
+        memory = ask("nvmlDeviceGetMemoryInfo", self.handle)
+        return None if memory is None else int(memory.used)
+
+    def energy_j(self) -> float | None:
+        millijoules = ask("nvmlDeviceGetTotalEnergyConsumption", self.handle)
+        return None if millijoules is None else millijoules / 1000
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "cores": ask("nvmlDeviceGetNumGpuCores", self.handle),
+            "driver": ask("nvmlSystemGetDriverVersion"),
+        }
+
+
+def running_card() -> Card | None:
+    """The card that torch computes on."""
+    import torch
+
+    if torch.version.hip:
+        return None
+    return Card.find(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))

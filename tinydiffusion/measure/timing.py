@@ -1,0 +1,125 @@
+"""Loads a pipeline, generates a cell's images, and turns the readings into result fields."""
+
+from __future__ import annotations
+
+import gc
+import io
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.files import publish
+from tinydiffusion.measure import memory, nvidia
+from tinydiffusion.measure.clock import Clock
+from tinydiffusion.measure.fidelity import check_generation
+from tinydiffusion.measure.progress import report
+from tinydiffusion.models.loop import Pipeline
+from tinydiffusion.result import STAGES, summarise
+
+MIN_ENERGY_WINDOW_S = 1.0  # NVML's counter moves only every 20 to 100 ms
+
+
+@dataclass
+class Measurement:
+    pipeline: Pipeline
+    load_s: float
+    clocks: list[Clock] = field(default_factory=list)  # the warm-ups, then the timed runs
+    energies_j: list[float] = field(default_factory=list)
+    memory: dict[str, Any] = field(default_factory=dict)
+    first_images: list[Image.Image] = field(default_factory=list)  # of the first timed run
+
+
+def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path) -> Measurement:
+    card = nvidia.running_card() if device == "cuda" else None
+    gauges, scope = {"rss": memory.host_gauge()}, None
+    if gpu := memory.gpu_gauge(cell.provider, card):
+        gauges["gpu"], scope = gpu
+    with ExitStack() as stack:
+        for gauge in gauges.values():
+            stack.callback(gauge.close)
+        report(folder, "loading")
+        started = time.perf_counter()
+        pipeline = load()
+        Clock.on(device)  # waits for the uploads
+        measured = Measurement(pipeline, time.perf_counter() - started)
+        peaks = {name: [gauge.take_peak_mb()] for name, gauge in gauges.items()}
+        # A full collection walks every object of every import, in whichever stage it strikes.
+        gc.collect()
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+
+        for run in range(-cell.warmup, cell.runs):
+            _report_image(folder, cell, run, measured.clocks)
+            before_j = card and card.energy_j()
+            clock = Clock.on(device)
+            generation = pipeline.generate(cell.prompt(max(run, 0)), clock)
+            after_j = card and card.energy_j()
+            for name, gauge in gauges.items():
+                peaks[name].append(gauge.take_peak_mb())
+            check_generation(generation)
+            measured.clocks.append(clock)
+            if run == 0:
+                measured.first_images = generation.images
+            if run >= 0:
+                _save_images(generation.images, cell, run, folder / "images")
+                if before_j and after_j:
+                    measured.energies_j.append(after_j - before_j)
+            del generation
+
+    measured.memory = {name: memory.summarise_peaks(values) for name, values in peaks.items()}
+    if scope:
+        measured.memory["gpu"]["scope"] = scope
+    return measured
+
+
+def result_fields(measured: Measurement, cell: Cell) -> dict[str, Any]:
+    timed = measured.clocks[cell.warmup :]
+    samples = {stage: [clock.stages_ms[stage] for clock in timed] for stage in STAGES}
+    samples["totalcom"] = [clock.total_ms - clock.stages_ms["prep"] for clock in timed]
+    samples["total"] = [clock.total_ms for clock in timed]
+    calls = [clock.spans_ms("network") for clock in timed]
+    loop = {
+        "unet_call": [call for run in calls for call in run],
+        "unet_network": [sum(run) for run in calls],
+        "unet_scheduler": [sum(clock.spans_ms("scheduler")) for clock in timed],
+    }
+    long_enough = sum(samples["total"]) / 1000 >= MIN_ENERGY_WINDOW_S
+    energy_j = statistics.fmean(measured.energies_j) if measured.energies_j and long_enough else 0
+    return {
+        "denoiser_calls": len(calls[0]),
+        "samples_ms": samples,
+        "loop_samples_ms": loop,
+        "stats_ms": {name: summarise(values) for name, values in (samples | loop).items()},
+        "unet_it_per_s": 1000 * len(calls[0]) / statistics.median(samples["unet"]),
+        "images_per_s": 1000 * cell.batch_size / statistics.median(samples["total"]),
+        "peak_rss_mb": measured.memory["rss"]["peak_mb"],
+        "memory": measured.memory,
+        "gpu_energy_j": energy_j / cell.batch_size if energy_j else None,
+    }
+
+
+def _report_image(folder: Path, cell: Cell, run: int, clocks: Sequence[Clock]) -> None:
+    phase = (
+        f"run {run + 1}/{cell.runs}"
+        if run >= 0
+        else f"warm-up {run + cell.warmup + 1}/{cell.warmup}"
+    )
+    report(folder, phase, clocks[-1].total_ms / 1000 * (cell.runs - run) if clocks else None)
+
+
+def _save_images(images: Sequence[Image.Image], cell: Cell, run: int, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("prompt", cell.prompt(run))
+    text.add_itxt("weights", cell.config["weights"])
+    for index, image in enumerate(images, start=run * cell.batch_size):
+        encoded = io.BytesIO()
+        image.save(encoded, "PNG", pnginfo=text)
+        publish(folder / f"{index:03d}.png", encoded.getvalue())

@@ -1,0 +1,198 @@
+"""One cell from `cell.json` to its result. Whatever must be built is built by a child process."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinydiffusion.cache import Cache, NotCached
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import Engine, engine_class, engines_that_run
+from tinydiffusion.errors import CellFailed, Unsupported, first_line
+from tinydiffusion.files import read_json, scrub, write_json
+from tinydiffusion.measure.allocator import configure_allocator
+from tinydiffusion.measure.machine import describe_machine
+from tinydiffusion.measure.progress import report
+from tinydiffusion.measure.reference import reference
+from tinydiffusion.measure.spawn import explain_exit, worker_command
+from tinydiffusion.models.sd import StableDiffusion
+from tinydiffusion.result import Result, Status
+
+PREPARED = ".prepared"  # the child's answer
+_BUILDING = {
+    "weights": "fetching weights",
+    "onnx": "exporting",
+    "calibration": "calibrating",
+    "engines": "building",
+    "references": "making the reference",
+}
+
+
+class Ready(NamedTuple):
+    model: StableDiffusion
+    engine: Engine
+    reference: Path | None
+
+
+def run(folder: Path, fill_cache: Callable[[Path], None] | None = None) -> Result:
+    """Never raises: whatever goes wrong is the result."""
+    planned = Cell.load(folder)
+    known: dict[str, Any] = {"machine": describe_machine(planned.label), "warnings": []}
+    try:
+        fields = _measure(planned, folder, known, fill_cache or _fill_cache_in_child)
+    except Exception as error:
+        return Result.without_timings(planned, *_diagnose(error), **known)
+    return Result(status="ok", cell_id=planned.id, round=planned.round, **known, **fields)
+
+
+def prepare(folder: Path, export_to: Path | None = None) -> None:
+    """The child's whole job, and with `export_to` that of `tinydiffusion export`."""
+    planned = Cell.load(folder)
+    cache = Cache(Path(planned.cache_dir), may_build=True, on_build=partial(_announce, folder))
+    answer: dict[str, Any] = {}
+    try:
+        cls = engine_class(planned.engine_class)
+        cell = cls.resolve(planned, exporting=export_to is not None)
+        if export_to:
+            import_networks()
+            model = StableDiffusion(cell, cache)
+            cls(model.cell, cache).export(model, export_to)
+            answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
+        else:
+            start_torch(cell)
+            gather(cell, cache)
+    except Exception as error:
+        answer["status"], answer["error"] = _diagnose(error)
+    write_json(folder / PREPARED, answer | {"built": cache.built, "repairs": cache.repairs})
+
+
+def gather(cell: Cell, cache: Cache) -> Ready:
+    model = StableDiffusion(cell, cache)
+    engine = engine_class(cell.engine_class)(model.cell, cache)
+    # The reference comes first: an engine's build may hold on to memory or change settings.
+    verifiable = cell.verify and not model.checkpoint.is_onnx
+    expected = reference(model, engine.device, cache) if verifiable else None
+    engine.prepare(model)
+    return Ready(model, engine, expected)
+
+
+def import_networks() -> None:
+    import tinydiffusion.models.networks  # noqa: F401
+
+
+def start_torch(cell: Cell) -> None:
+    """Imports and sets up torch, so that neither counts as loading or building."""
+    import torch
+
+    import_networks()
+    device = engine_class(cell.engine_class).providers[cell.provider]
+    if device != "cpu":
+        if not getattr(torch, device).is_available():
+            raise Unsupported(
+                f"torch {torch.__version__} cannot use provider={cell.provider}. Check that the "
+                "driver is new enough for it, and that the device is visible."
+            )
+        torch.zeros(1, device=device)
+    if cell.threads:
+        torch.set_num_threads(cell.threads)
+    # By default cuDNN rounds fp32 to TF32, which is not the precision that was asked for.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _measure(
+    planned: Cell, folder: Path, known: dict[str, Any], fill_cache: Callable[[Path], None]
+) -> dict[str, Any]:
+    """Returns the timings. What holds even for a failed cell goes into `known` on the way."""
+    try:
+        cell = engine_class(planned.engine_class).resolve(planned)
+    except Unsupported as error:
+        others = ", ".join(engines_that_run(planned))
+        raise Unsupported(f"{error} Engines that run here: {others or 'none'}.") from None
+    known["config"] = cell.config
+    cache = Cache(Path(cell.cache_dir))
+    report(folder, "starting")
+    try:
+        model, engine, expected = gather(cell, cache)
+    except NotCached:
+        fill_cache(folder)
+        answer = read_json(folder / PREPARED)
+        (folder / PREPARED).unlink()
+        known["built"] = answer["built"]
+        known["warnings"] += answer["repairs"]
+        if "error" in answer:
+            kind = Unsupported if answer["status"] == "unsupported" else CellFailed
+            raise kind(answer["error"]) from None
+        model, engine, expected = gather(cell, cache)
+    cell = model.cell
+    start_torch(cell)
+    from tinydiffusion.measure import fidelity, timing
+
+    allocator = configure_allocator(cell.options.get("keep_freed_memory", False))
+    known["config"] = cell.config
+    known["machine"] = describe_machine(cell.label, engine.device)
+    known["machine"] |= {"threads": cell.threads, "allocator": allocator}
+    known["prompt_truncated"] = _warn_about_request(model, known["warnings"])
+    known["runtime"] = engine.runtime
+    engine.runtime.setdefault("fp32_parts", model.fp32_parts)
+
+    shutil.rmtree(folder / "images", ignore_errors=True)
+    measured = timing.measure(cell, engine.device, partial(engine.pipeline, model), folder)
+    known["warnings"] += map(scrub, engine.warnings)
+    if expected:
+        report(folder, "verifying")
+        known["fidelity"] = fidelity.compare(
+            expected, measured.first_images, model.stages, measured.pipeline.stages, engine.device
+        )
+        fidelity.check_fidelity(known["fidelity"], cell.precision)
+    setup_s = {
+        "export": cache.seconds("onnx"),
+        "build": cache.seconds("engines") + cache.seconds("calibration"),
+        "load": measured.load_s,
+        "first_image": measured.clocks[0].total_ms / 1000,
+    }
+    return timing.result_fields(measured, cell) | {
+        "setup_s": {k: v for k, v in setup_s.items() if v}
+    }
+
+
+def _fill_cache_in_child(folder: Path) -> None:
+    (folder / PREPARED).unlink(missing_ok=True)
+    with subprocess.Popen(worker_command(folder, "--prepare")) as child:
+        # The child spends its first seconds on the same imports, so these cost nothing now.
+        import_networks()
+    if not (folder / PREPARED).exists():
+        raise CellFailed(f"The process that fills the cache {explain_exit(child.returncode)}.")
+
+
+def _warn_about_request(model: StableDiffusion, warnings: list[str]) -> bool:
+    """Returns whether a prompt was cut."""
+    cell, tokenizer = model.cell, model.tokenizer()
+    texts = [*cell.prompts[: cell.runs], *([cell.negative_prompt] if cell.guided else [])]
+    longest = max(len(ids) for ids in tokenizer(texts, verbose=False).input_ids)
+    truncated: bool = longest > tokenizer.model_max_length
+    if truncated:
+        warnings.append(f"A prompt of {longest} tokens was cut to {tokenizer.model_max_length}.")
+    if cell.negative_prompt and not cell.guided:
+        warnings.append("The negative prompt has no effect, since guidance is 1 or less.")
+    if cell.verify and model.checkpoint.is_onnx:
+        warnings.append("Fidelity is not measured: the stock pipeline cannot run ONNX weights.")
+    if cell.warmup == 0:
+        warnings.append("With warmup=0 the first sample includes one-off costs.")
+    return truncated
+
+
+def _announce(folder: Path, artefact: str) -> None:
+    kind, _, name = artefact.partition("/")
+    report(folder, f"{_BUILDING.get(kind, kind)} ({name})")
+
+
+def _diagnose(error: Exception) -> tuple[Status, str]:
+    if isinstance(error, Unsupported | CellFailed):
+        return "unsupported" if isinstance(error, Unsupported) else "failed", str(error)
+    traceback.print_exception(error)  # into the cell's log
+    return "failed", f"{type(error).__name__}: {first_line(error)}"
