@@ -1,0 +1,1 @@
+"""The command line. Like `sweep` and `analysis`, it never imports torch."""

@@ -1,0 +1,79 @@
+"""`tinydiffusion export`: a model's ONNX files or engines in a folder, without measuring."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tinydiffusion.analysis.labels import folder_name, label_cells
+from tinydiffusion.cell import Cell
+from tinydiffusion.cli.main import Parser
+from tinydiffusion.cli.plan import planned
+from tinydiffusion.errors import UsageError
+from tinydiffusion.files import read_json, scrub, write_json
+from tinydiffusion.measure.worker import PREPARED
+from tinydiffusion.sweep.folder import OUTPUTS, stamp
+from tinydiffusion.sweep.process import LOG, run_worker
+
+_ABOUT = """\
+Write what can be deployed: TensorRT plans for engine=trt and trt_rtx, OpenVINO IR for openvino,
+Core ML packages for coreml, and for every other engine an ONNX pipeline folder.
+
+  tinydiffusion export model=sd15 -o sd15-onnx
+  tinydiffusion export engine=trt_rtx model=sd21 -m height=512,768 -o plans"""
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("export", _ABOUT)
+    parser.add_overrides()
+    parser.add_argument("-o", "--out", type=Path, help="a new folder; default: under outputs/")
+    args = parser.parse_intermixed_args(words)
+    with planned(args.overrides, args.multirun, args.config_dir) as plan:
+        cells = [cell for cell in plan.cells if cell.round == 0]
+    out: Path = args.out or OUTPUTS / f"export_{stamp()}"
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} is not an empty folder. Choose another --out, or remove it.")
+    succeeded = []
+    for index, (cell, label) in enumerate(zip(cells, label_cells(cells), strict=True)):
+        target = out / folder_name(index, label) if len(cells) > 1 else out
+        succeeded.append(_export(cell, label, target))
+    return 0 if all(succeeded) else 1
+
+
+def _export(cell: Cell, label: str, target: Path) -> bool:
+    """The files appear in `target` together, or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    phases: set[str] = set()
+
+    def show(phase: str, left_s: float | None) -> None:
+        if phase not in phases:
+            phases.add(phase)
+            print(f"{label}: {phase}", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+        work = Path(scratch).absolute()
+        draft = work / "files"
+        draft.mkdir()
+        cell.save(work)
+        ending = run_worker(work, show, f"--export={draft}")
+        answered = (work / PREPARED).exists()
+        answer: dict[str, Any] = read_json(work / PREPARED) if answered else {"error": ending}
+        if "error" in answer:
+            status = answer.get("status", "failed")
+            print(f"{label}: {status}: {scrub(answer['error'])}", file=sys.stderr)
+            if status == "failed":
+                log = shutil.copyfile(work / LOG, target.with_name(f"{target.name}.{LOG}"))
+                print(f"Its log is {log}.", file=sys.stderr)
+            return False
+        write_json(draft / "export.json", {key: answer[key] for key in ("config", "build_s")})
+        size_mb = sum(file.stat().st_size for file in draft.rglob("*") if file.is_file()) / 2**20
+        target.mkdir(exist_ok=True)
+        for item in list(draft.iterdir()):
+            item.rename(target / item.name)
+    built = f", built in {answer['build_s']:.0f} s" if answer["build_s"] else ""
+    print(f"{label}: {answer['config']['precision']}, {size_mb:,.1f} MB in {target}{built}")
+    return True

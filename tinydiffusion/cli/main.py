@@ -1,0 +1,123 @@
+"""`tinydiffusion [overrides] [-m]`, or a subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from tinydiffusion import __version__
+from tinydiffusion.errors import UsageError
+from tinydiffusion.files import CONF, scrub
+
+SUBCOMMANDS = {
+    "doctor": "list the engines and providers that work on this machine",
+    "export": "write a model's ONNX files or engines to a folder",
+    "ui": "open MLflow on the latest sweep",
+}
+_HELP = """\
+examples:
+  tinydiffusion -m engine=torch,ort height=64,128
+  tinydiffusion model=sd21 weights=random height=512 steps=2 -m engine=diffusers,ort
+  tinydiffusion model=sd15 prompt="a lighthouse, oil painting" provider=cuda
+
+subcommands:
+{subcommands}
+
+groups (the default first):
+{groups}
+
+other keys:
+  weights     pretrained, random, a hub id, a diffusers folder, a .safetensors file
+  precision   auto, fp32, fp16, bf16, int8
+  work        height, width, steps, guidance, batch_size, seed, prompt, negative_prompt,
+              prompts_file
+  method      warmup, runs, rounds, threads, verify, timeout
+  places      tracking.uri, tracking.enabled, tracking.experiment, cache_dir, label
+
+Results go under outputs/ in the current folder. The exit status is 0 if a cell is ok and none
+failed, 2 for a wrong command, and otherwise 1."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, subcommand: str = "", description: str | None = None) -> None:
+        super().__init__(
+            prog=f"tinydiffusion {subcommand}".strip(),
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def add_overrides(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="key=value")
+        self.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
+        self.add_argument(
+            "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with more group files"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if words and words[0] in SUBCOMMANDS:
+            return int(importlib.import_module(f"tinydiffusion.cli.{words[0]}").main(words[1:]))
+        if words and (near := difflib.get_close_matches(words[0], SUBCOMMANDS, n=1, cutoff=0.75)):
+            raise UsageError(f"Unknown subcommand '{words[0]}'. Did you mean {near[0]}?")
+        return _sweep(words)
+    except (UsageError, OSError) as error:
+        print(f"error: {scrub(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. Finished cells are kept under outputs/.", file=sys.stderr)
+        return 1
+
+
+def _sweep(words: list[str]) -> int:
+    import yaml
+
+    from tinydiffusion.cli.launcher import has_plugin_launcher, launch
+    from tinydiffusion.cli.plan import planned
+
+    parser = Parser(description="What is the fastest way to run this Stable Diffusion model here?")
+    parser.add_overrides()
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.epilog = _epilog()
+    args = parser.parse_intermixed_args(words)
+    with planned(args.overrides, args.multirun, args.config_dir) as plan:
+        if args.cfg:
+            configs = [asdict(settings) for settings in plan.settings]
+            print(scrub(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True)), end="")
+            return 0
+        from tinydiffusion.sweep.runner import run_sweep
+        from tinydiffusion.sweep.tracking import Store
+
+        tracking = plan.settings[0].tracking
+        store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
+        launcher = partial(launch, plan) if has_plugin_launcher(plan) else None
+        return run_sweep(plan.cells, words, store, launcher)
+
+
+def _epilog() -> str:
+    from tinydiffusion.cli.plan import GROUPS
+
+    defaults = ("tiny", "torch", "auto", "native", "default")
+    lines = []
+    for group in GROUPS:
+        names = [file.stem for file in (CONF / group).glob("*.yaml")]
+        names.sort(
+            key=lambda name: (name not in defaults, name.zfill(5) if name.isdigit() else name)
+        )
+        lines.append(f"  {group:<11} {', '.join(names)}")
+    subcommands = (f"  {name:<11} {purpose}" for name, purpose in SUBCOMMANDS.items())
+    return _HELP.format(subcommands="\n".join(subcommands), groups="\n".join(lines))

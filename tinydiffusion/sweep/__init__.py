@@ -1,0 +1,1 @@
+"""Runs planned cells, one process each, and publishes their results."""

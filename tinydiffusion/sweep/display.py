@@ -1,0 +1,71 @@
+"""Progress with the time left: a live line on a terminal, plain lines in a log."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from tinydiffusion.result import Result
+
+LOG_INTERVAL_S = 20
+_STYLES = {"ok": "green", "failed": "red", "unsupported": "yellow"}
+
+
+class Display:
+    def __init__(self, console: Console, cells: int) -> None:
+        self.console, self.cells = console, cells
+        self.live = Live(console=console, auto_refresh=False, transient=True)
+        self._done, self._label, self._logged_phase = 0, "", ""
+        self._durations_s: list[float] = []
+        self._started = self._logged_at = time.monotonic()
+
+    def begin(self, label: str) -> None:
+        self._label = f"[{self._done + 1}/{self.cells}] {label}"
+        self._started = self._logged_at = time.monotonic()
+
+    def update(self, phase: str, cell_left_s: float | None) -> None:
+        now = time.monotonic()
+        left_s = self.seconds_left(now - self._started, cell_left_s)
+        left = "time left unknown" if left_s is None else f"about {_clock(left_s)} left"
+        line = Text(f"{self._label}: {phase} ({_clock(now - self._started)} in, {left})")
+        if self.console.is_terminal:
+            self.live.update(line, refresh=True)
+        elif phase != self._logged_phase and (
+            now - self._logged_at > LOG_INTERVAL_S or phase.startswith("waiting")
+        ):
+            self._logged_at, self._logged_phase = now, phase
+            self.console.print(line, soft_wrap=True)
+
+    def seconds_left(self, elapsed_s: float, cell_left_s: float | None) -> float | None:
+        """For the whole sweep, if the coming cells take as long as those so far."""
+        if self._durations_s:
+            usual_s = statistics.fmean(self._durations_s)
+        elif cell_left_s is not None:
+            usual_s = elapsed_s + cell_left_s
+        else:
+            return None
+        this_s = max(usual_s - elapsed_s, 0) if cell_left_s is None else cell_left_s
+        return this_s + usual_s * (self.cells - self._done - 1)
+
+    def finish(self, result: Result) -> None:
+        elapsed_s = time.monotonic() - self._started
+        total_ms = result.median_ms("total")
+        outcome = result.error if total_ms is None else f"{total_ms:,.1f} ms a generation"
+        if result.status == "ok":
+            self._durations_s.append(elapsed_s)
+        self._done += 1
+        left_s = self.seconds_left(0, None) if self._done < self.cells else None
+        left = "" if left_s is None else f" (about {_clock(left_s)} left)"
+        self.live.update("")
+        status = (result.status, _STYLES[result.status])
+        line = Text.assemble(f"{self._label}: ", status, f": {outcome}{left}")
+        self.console.print(line, soft_wrap=True)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")
