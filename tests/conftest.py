@@ -12,6 +12,8 @@ from tinydiffusion.models.architectures import TINY
 from helpers import Bench
 
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # no test may reach the real hub
+if not nvidia.has_cards():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

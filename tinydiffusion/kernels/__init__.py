@@ -1,0 +1,1 @@
+"""The operations that `engine=fused` is built from, for each kind of device."""
