@@ -21,8 +21,11 @@ seed: 0
 prompt: null
 negative_prompt: ""
 prompts_file: null
+memory: normal           # low keeps the weights on disk, or on a GPU on the host
 
 # The method.
+part: pipeline           # or unet, attention: time only that
+profile: false           # a table of operators and a Chrome trace, from an extra pass
 warmup: 1                # untimed generations
 runs: 5                  # timed generations
 rounds: 1                # repeats of the whole grid, each in new processes

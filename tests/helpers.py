@@ -17,11 +17,12 @@ from tinydiffusion.models.sd import StableDiffusion
 from tinydiffusion.result import Result
 
 TESTS = Path(__file__).parent
+CONF = TESTS / "conf"
 QUICK = ("steps=3", "warmup=0", "runs=1")
 
 
 def cells(*words, multirun=True):
-    with planned(words, multirun, TESTS / "conf") as plan:
+    with planned(words, multirun, CONF) as plan:
         return plan.cells
 
 
@@ -68,7 +69,7 @@ class Bench:
     def start(self, *words, **environment):
         path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
         subcommand = words[:1] if words and words[0] in ("doctor", "export", "ui") else ()
-        common = [f"cache_dir={self.cache}", f"--config-dir={TESTS / 'conf'}"]
+        common = [f"cache_dir={self.cache}", f"--config-dir={CONF}"]
         arguments = [
             *subcommand,
             *([] if "ui" in subcommand else common),

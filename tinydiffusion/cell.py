@@ -39,6 +39,10 @@ class Cell:
     verify: bool
     timeout: float | None
     cache_dir: str
+    accelerated: bool = False  # the scheduler
+    memory: str = "normal"
+    part: str = "pipeline"  # what is timed
+    profile: bool = False
     label: str | None = None
     round: int = 0
 

@@ -35,6 +35,7 @@ class Result:
     stats_ms: dict[str, dict[str, float | None]] = field(default_factory=dict)
     unet_it_per_s: float | None = None
     images_per_s: float | None = None
+    compute: dict[str, Any] = field(default_factory=dict)
     setup_s: dict[str, float] = field(default_factory=dict)
     built: list[str] = field(default_factory=list)
     peak_rss_mb: float | None = None

@@ -13,15 +13,19 @@ from tinydiffusion.sweep.process import run_cell
 from helpers import edit_json
 
 gpu, mac, slow = pytest.mark.gpu, pytest.mark.mac, pytest.mark.slow
-ON_CPU = ["torch", "diffusers", "ort", "openvino", "trt_double"]
+ON_CPU = ["torch", "diffusers", "ort", "openvino", "trt_double", "fused"]
 EVERYWHERE = [
     *(f"engine={name}" for name in (*ON_CPU, "compile")),
     "engine=ort engine.io_binding=false engine.fusions=false",
+    "engine=torch memory=low",
+    "engine=fused memory=low",
     "engine=trt_double engine.cuda_graphs=false",
     *(
         pytest.param(f"engine={name} provider=cuda", marks=gpu)
-        for name in ("torch", "diffusers", "compile", "ort", "trt", "trt_rtx")
+        for name in ("torch", "diffusers", "compile", "ort", "trt", "trt_rtx", "fused")
     ),
+    pytest.param("engine=torch provider=cuda engine.attention=triton", marks=gpu),
+    pytest.param("engine=fused provider=cuda memory=low", marks=gpu),
     pytest.param("engine=ort provider=cuda engine.cuda_graphs=true", marks=gpu),
     pytest.param("engine=ort provider=tensorrt", marks=gpu),
     pytest.param("engine=torch provider=mps", marks=mac),
@@ -75,7 +79,7 @@ def test_contract(bench, ok, tmp_path, case):
 @pytest.mark.parametrize("scheduler", CLASSES)
 @pytest.mark.parametrize(
     "engine",
-    ["torch", "ort", *(pytest.param(e, marks=slow) for e in ("compile", "openvino", "trt_double"))],
+    ["torch", *(pytest.param(e, marks=slow) for e in (*ON_CPU[2:], "compile"))],
 )
 def test_every_scheduler_matches_the_stock_pipeline(ok, engine, scheduler):
     assert ok(f"engine={engine}", f"scheduler={scheduler}", "steps=6").fidelity["psnr_db"] >= 50

@@ -40,6 +40,9 @@ def metrics(result: Result) -> dict[str, float]:
     }
     values |= {f"{name}_rel_error": e for name, e in fidelity.get("relative_error", {}).items()}
     values |= {f"{name}_s": seconds for name, seconds in result.setup_s.items()}
+    values["matmul_gflop_per_s"] = result.compute.get("matmul_gflop_per_s")
+    for stage, figures in result.compute.get("stages", {}).items():
+        values |= {f"{stage}_{name}": figure for name, figure in figures.items()}
     for kind, peaks in result.memory.items():
         values |= {f"{kind}_{k}": v for k, v in peaks.items() if k not in ("peak_mb", "scope")}
     for name, stats in result.stats_ms.items():

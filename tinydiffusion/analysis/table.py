@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -11,7 +12,17 @@ from rich.table import Table
 from tinydiffusion.result import Result
 
 # Cells that agree on these make the same pictures, so their times can be compared.
-_WORK = ("model", "weights", "scheduler", "height", "width", "steps", "guidance", "batch_size")
+_WORK = (
+    "model",
+    "weights",
+    "scheduler",
+    "height",
+    "width",
+    "steps",
+    "guidance",
+    "batch_size",
+    "part",
+)
 Row = tuple[str, Result]
 
 
@@ -43,21 +54,23 @@ def print_table(console: Console, rows: Sequence[Row]) -> None:
 
 
 def _table(rows: Sequence[Row]) -> Table:
+    results = [result for _, result in rows if result.status == "ok"]
+    attention = (r.loop_samples_ms for r in results if r.config["part"] == "attention")
+    blocks = dict.fromkeys(name for names in attention for name in names)
     columns: dict[str, Callable[[Result], str]] = {
         "ran on": lambda r: f"{r.config['provider']} {r.config['precision']}",
-        "CLIP\nms": lambda r: _number(r.median_ms("clip")),
-        "UNET\nms": lambda r: _number(r.median_ms("unet")),
-        "VAE\nms": lambda r: _number(r.median_ms("vae")),
-        "TOTAL\nms": lambda r: _number(r.median_ms("total")),
+        "CLIP\nms": partial(_median, "clip"),
+        "UNET\nms": partial(_median, "unet"),
+        "VAE\nms": partial(_median, "vae"),
+        **{f"{name.replace('_', chr(10))}\nms": partial(_median, name) for name in blocks},
+        "TOTAL\nms": partial(_median, "total"),
         "it/s": lambda r: _number(r.unet_it_per_s),
         "RSS\nMB": lambda r: _number(r.peak_rss_mb),
         "GPU\nMB": _gpu_memory,
         "PSNR\ndB": lambda r: _number((r.fidelity or {}).get("psnr_db")),
     }
-    results = [result for _, result in rows]
-    if not any("gpu" in result.memory for result in results):
-        del columns["GPU\nMB"]
-    if len({columns["ran on"](result) for result in results if result.status == "ok"}) == 1:
+    columns = {name: f for name, f in columns.items() if set(map(f, results)) != {"-"}}
+    if len(set(map(columns["ran on"], results))) == 1:
         del columns["ran on"]
     table = Table("cell", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     for header in (*columns, "speed\n-up"):
@@ -90,6 +103,10 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     if done:  # otherwise the causes are still on the screen
         notes += [f"{label}: {r.status}: {r.error}" for label, r in rows if r.status != "ok"]
     return notes
+
+
+def _median(name: str, result: Result) -> str:
+    return _number(result.median_ms(name))
 
 
 def _gpu_memory(result: Result) -> str:

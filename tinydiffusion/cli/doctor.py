@@ -22,7 +22,7 @@ from tinydiffusion.sweep.process import run_cell
 _ABOUT = """\
 Try every engine on every provider: first a probe, then a verified picture from the tiny model.
 Overrides narrow or change the trial, as in `doctor engine=ort` or `doctor cache_dir=DIR`."""
-_STYLES = {"works": "green", "found": "green", "broken": "red", "no": "yellow"}
+_STYLES = {"works": "green", "found": "green", "broken": "red", "no": "yellow", "?": "dim"}
 
 
 def main(words: Sequence[str]) -> int:
@@ -67,6 +67,8 @@ def _examine(cell: Cell, quick: bool) -> tuple[str, str]:
             return "no", str(error)
         if quick:
             return "found", "not run"
+    elif quick:
+        return "?", "Its own interpreter is asked only without --quick."
     with tempfile.TemporaryDirectory() as folder:
         cell.save(Path(folder))
         result = run_cell(Path(folder))

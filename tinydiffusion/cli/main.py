@@ -38,8 +38,8 @@ other keys:
   weights     pretrained, random, a hub id, a diffusers folder, a .safetensors file
   precision   auto, fp32, fp16, bf16, int8
   work        height, width, steps, guidance, batch_size, seed, prompt, negative_prompt,
-              prompts_file
-  method      warmup, runs, rounds, threads, verify, timeout
+              prompts_file, memory, scheduler.accelerated
+  method      warmup, runs, rounds, threads, verify, timeout, part, profile
   places      tracking.uri, tracking.enabled, tracking.experiment, cache_dir, label
 
 Results go under outputs/ in the current folder. The exit status is 0 if a cell is ok and none

@@ -19,7 +19,11 @@ from tinydiffusion.errors import UsageError, unknown
 from tinydiffusion.models.checkpoint import NO_PICKLES
 from tinydiffusion.models.hub import mirror
 
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
+CHOICES = {
+    "precision": ("auto", "fp32", "fp16", "bf16", "int8"),
+    "memory": ("normal", "low"),
+    "part": ("pipeline", "unet", "attention"),
+}
 SIZE_MULTIPLE = 8
 LIMITS = {
     "height": (8, 4096),
@@ -51,6 +55,11 @@ class Named:
 
 
 @dataclass
+class Scheduler(Named):
+    accelerated: bool = False
+
+
+@dataclass
 class Resolution:
     size: int | None = None
 
@@ -70,7 +79,7 @@ class Settings:
     engine: dict[str, Any] = field(default_factory=lambda: {"python": None})
     provider: Named = field(default_factory=Named)
     resolution: Resolution = field(default_factory=Resolution)
-    scheduler: Named = field(default_factory=Named)
+    scheduler: Scheduler = field(default_factory=Scheduler)
     weights: str = MISSING
     precision: str = MISSING
     height: int | None = None
@@ -82,6 +91,9 @@ class Settings:
     prompt: str | None = None
     negative_prompt: str = MISSING
     prompts_file: str | None = None
+    memory: str = MISSING
+    part: str = MISSING
+    profile: bool = MISSING
     warmup: int = MISSING
     runs: int = MISSING
     rounds: int = MISSING
@@ -131,11 +143,18 @@ def to_cell(settings: Settings) -> Cell:
         verify=settings.verify,
         timeout=settings.timeout,
         cache_dir=str(cache_folder(settings.cache_dir)),
+        accelerated=settings.scheduler.accelerated,
+        memory=settings.memory,
+        part=settings.part,
+        profile=settings.profile,
         label=settings.label,
     )
     _check_numbers(cell, settings)
-    if cell.precision not in PRECISIONS:
-        raise unknown("precision", cell.precision, PRECISIONS)
+    for name, choices in CHOICES.items():
+        if getattr(cell, name) not in choices:
+            raise unknown(name, getattr(cell, name), choices)
+    if (cell.part, cell.precision) == ("attention", "int8"):
+        raise UsageError("part=attention has no precision=int8: attention is never quantised.")
     _check_options(cell)
     return cell
 

@@ -11,26 +11,33 @@ from tinydiffusion.errors import Unsupported
 if TYPE_CHECKING:
     import torch
 
-CHOICES = ("sdpa", "plain", "sliced", "xformers")
+CHOICES = ("sdpa", "plain", "sliced", "xformers", "triton")
+_ON_A_GPU = ("xformers", "triton")
 
 
 def probe_attention(cell: Cell) -> None:
-    if cell.options["attention"] == "xformers":
-        require("xformers", "Run pip install xformers, or use engine.attention=sdpa.")
+    if (choice := cell.options["attention"]) in _ON_A_GPU:
         if cell.provider not in ("cuda", "rocm"):
-            raise Unsupported("xformers runs only on cuda and rocm. Use engine.attention=sdpa.")
+            raise Unsupported(f"{choice} runs only on cuda and rocm. Use engine.attention=sdpa.")
+        require(choice, f"Run pip install {choice}, or use engine.attention=sdpa.")
 
 
 def use_attention(module: torch.nn.Module, choice: str) -> None:
     """Sets it in the denoiser and the VAE. The text encoder keeps transformers' own."""
     from diffusers.models import attention_processor as processors
 
+    layers = [layer for layer in module.modules() if isinstance(layer, processors.Attention)]
+    if choice == "triton":  # a VAE's one wide head stays with SDPA
+        from tinydiffusion.kernels.triton_attention import TritonProcessor
+
+        for layer in filter(TritonProcessor.serves, layers):
+            layer.set_processor(TritonProcessor())
+        return
     make = {
         "sdpa": processors.AttnProcessor2_0,
         "plain": processors.AttnProcessor,
         "sliced": lambda: processors.SlicedAttnProcessor(1),  # one head's scores at a time
         "xformers": processors.XFormersAttnProcessor,
     }[choice]
-    for layer in module.modules():
-        if isinstance(layer, processors.Attention):
-            layer.set_processor(make())
+    for layer in layers:
+        layer.set_processor(make())

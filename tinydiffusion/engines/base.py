@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -20,7 +21,9 @@ from tinydiffusion.cell import Cell
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import CONF
 from tinydiffusion.measure.machine import usable_cores
+from tinydiffusion.measure.profiling import Event, torch_events
 from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.models.parts import calls_alone, timed_stages
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ class Engine(ABC):
     # Each provider, with the torch device of its tensors.
     providers: ClassVar[dict[str, str]]
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+    memory_modes: ClassVar[tuple[str, ...]] = ("normal",)
     # The keys of the engine's YAML file, each with its type or its choices.
     options: ClassVar[dict[str, type | tuple[str, ...]]] = {}
 
@@ -70,6 +74,12 @@ class Engine(ABC):
                 f"engine={cell.engine} has no precision={cell.precision}. "
                 f"It takes: {', '.join(cls.precisions)}."
             )
+        if cell.memory not in cls.memory_modes:
+            raise Unsupported(
+                f"engine={cell.engine} has no memory={cell.memory}. Use engine=fused or torch."
+            )
+        if cell.part == "attention" and not issubclass(cls, StageEngine):
+            raise Unsupported(f"engine={cell.engine} runs only whole networks. Use engine=torch.")
         refusal = None
         for provider in cls.automatic(exporting) if cell.provider == "auto" else [cell.provider]:
             usual = "fp32" if provider == "cpu" else "fp16"
@@ -110,6 +120,12 @@ class Engine(ABC):
     def pipeline(self, model: StableDiffusion) -> Pipeline:
         """Loads what `prepare` found."""
 
+    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+        """The operators of one more run. A runtime that torch cannot see into overrides this."""
+        from tinydiffusion.models.loop import Untimed
+
+        return torch_events(partial(pipeline.generate, self.cell.prompt(0), Untimed()), self.device)
+
 
 class StageEngine(Engine):
     """An engine that runs stages inside our own loop."""
@@ -121,12 +137,13 @@ class StageEngine(Engine):
     def load(self, stages: Stages) -> dict[str, StageCall]: ...
 
     def prepare(self, model: StableDiffusion) -> None:
-        self.build(model.stages)
+        self.build(timed_stages(model))
 
     def pipeline(self, model: StableDiffusion) -> Pipeline:
         from tinydiffusion.models.loop import text_to_image
 
-        return text_to_image(model, self.load(model.stages), self.device)
+        join = text_to_image if self.cell.part == "pipeline" else calls_alone
+        return join(model, self.load(timed_stages(model)), self.device)
 
 
 def engine_class(path: str) -> type[Engine]:

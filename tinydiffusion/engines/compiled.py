@@ -19,6 +19,7 @@ from tinydiffusion.models.stage import Stage, StageCall
 
 
 class Compiled(Eager):
+    memory_modes = ("normal",)
     options: ClassVar = Eager.options | {"cuda_graphs": bool}
 
     @classmethod

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Eager(StageEngine):
     providers = TORCH_PROVIDERS
+    memory_modes = ("normal", "low")
     options: ClassVar = {"attention": CHOICES, "keep_freed_memory": bool}
 
     @classmethod
@@ -24,9 +25,20 @@ class Eager(StageEngine):
         probe_attention(cell)
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
-        return {name: self.module(stage) for name, stage in stages.items()}
+        modules = {name: self.module(stage) for name, stage in stages.items()}
+        if self.cell.memory == "low" and self.device != "cpu":
+            from tinydiffusion.engines.offload import take_turns
+
+            return take_turns(modules, modules, self.device)
+        return dict(modules)
 
     def module(self, stage: Stage) -> torch.nn.Module:
-        module = stage.load().to(self.device)
+        low = self.cell.memory == "low"
+        module = stage.load(mapped=low and self.device == "cpu")
         use_attention(module, self.cell.options["attention"])
-        return module
+        if low and self.device == "cpu":
+            from tinydiffusion.kernels.blocks import fuse
+            from tinydiffusion.kernels.portable import Portable
+
+            fuse(module, Portable(banded=True), attention=False)
+        return module if low else module.to(self.device)

@@ -7,11 +7,13 @@ symbolic shapes for even the miniature UNet; with fixed axes it needs an export 
 from __future__ import annotations
 
 import io
+import math
 import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from tinydiffusion.cache import Cache, versions
 from tinydiffusion.models.stage import Stage
@@ -68,6 +70,10 @@ def _write(stage: Stage, folder: Path) -> None:
         value.const_value = TorchTensor(weights[str(value.name)], value.name)
         model.graph.register_initializer(value)
 
+    for node in model.graph:  # the exporter's implicit casts give bf16 the code of complex128
+        if node.op_type == "Cast" and node.attributes["to"].value == ir.DataType.COMPLEX128:
+            node.attributes["to"] = ir.AttrInt64("to", ir.DataType.BFLOAT16)
+
     def is_weight(value: ir.Value | None) -> bool:
         return value is not None and value.name in weights
 
@@ -78,12 +84,26 @@ def _write(stage: Stage, folder: Path) -> None:
     ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=1024)
 
 
+def _with_explicit_mask(attention: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
+    """The exporter's own causal mask is float32, which breaks a half-precision graph."""
+    if kwargs.pop("is_causal", False):
+        tokens = range(int(query.shape[-2]))
+        mask = [[-math.inf if key > row else 0.0 for key in tokens] for row in tokens]
+        kwargs["attn_mask"] = query.new_tensor(mask)
+    return attention(query, *args, **kwargs)
+
+
 def _trace(stage: Stage, module: torch.nn.Module) -> bytes:
     import torch
 
     ports = [replace(port, shape=port.shape_at(_TRACED_SIZES)) for port in stage.inputs]
     graph: Any = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of branches on shapes
+    functional, name = torch.nn.functional, "scaled_dot_product_attention"
+    with (
+        warnings.catch_warnings(action="ignore"),  # of branches on shapes
+        patch.object(functional, name, partial(_with_explicit_mask, getattr(functional, name))),
+        torch.no_grad(),
+    ):
         torch.onnx.export(
             module,
             tuple(port.zeros() for port in ports),

@@ -13,6 +13,7 @@ from tinydiffusion.engines.base import StageEngine, Stages, install, require
 from tinydiffusion.engines.onnx_export import export
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.measure.machine import hardware, has_fast_int8
+from tinydiffusion.measure.profiling import Event
 from tinydiffusion.models.calibration import samples
 from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
 from tinydiffusion.models.stage import Stage, StageCall
@@ -20,6 +21,7 @@ from tinydiffusion.models.stage import Stage, StageCall
 if TYPE_CHECKING:
     import torch
 
+    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.sd import StableDiffusion
 
 BLOB, IR = "model.blob", "model.xml"
@@ -30,6 +32,8 @@ class OpenVino(StageEngine):
     providers: ClassVar = {"cpu": "cpu", "gpu": "cpu", "npu": "cpu"}
     precisions = ("fp32", "fp16", "bf16", "int8")
     options: ClassVar = {"calibration_prompts": int}
+
+    events: list[Event] | None = None  # once it is set, what is loaded is profiled
 
     @classmethod
     def automatic(cls, exporting: bool) -> list[str]:
@@ -87,6 +91,14 @@ class OpenVino(StageEngine):
     def load(self, stages: Stages) -> dict[str, StageCall]:
         return {name: self._load(stage) for name, stage in stages.items()}
 
+    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+        """OpenVINO gives durations alone, so the trace lays them end to end."""
+        from tinydiffusion.models.loop import Untimed
+
+        self.events = []
+        self.pipeline(model).generate(self.cell.prompt(0), Untimed())
+        return self.events
+
     def export(self, model: StableDiffusion, folder: Path) -> None:
         import openvino
 
@@ -105,6 +117,7 @@ class OpenVino(StageEngine):
     def _settings(self, stage: Stage) -> dict[str, Any]:
         # Without the hint it would lower fp32 to bf16 on any CPU that has that.
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": self._type(stage)}
+        settings |= {} if self.events is None else {"PERF_COUNT": "YES"}
         cpu = self.cell.provider == "cpu"
         return settings | ({"INFERENCE_NUM_THREADS": self.cell.threads} if cpu else {})
 
@@ -158,10 +171,12 @@ class OpenVino(StageEngine):
         (folder / BLOB).write_bytes(blob.getbuffer())
 
     def _load(self, stage: Stage) -> StageCall:
+        import numpy as np
         import openvino
         import torch
 
-        blob = openvino.read_tensor_data(self.blobs[stage.name])  # mapped, not copied
+        mapped = np.memmap(self.blobs[stage.name], np.uint8, "c")
+        blob = openvino.Tensor(mapped, shared_memory=True)
         compiled = self.core.import_model(blob, self.cell.provider.upper(), self._settings(stage))
         actual = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.runtime.setdefault("inference_precision", {})[stage.name] = actual
@@ -174,7 +189,17 @@ class OpenVino(StageEngine):
 
         def call(*tensors: torch.Tensor) -> torch.Tensor:
             feed = {p.name: t.numpy() for p, t in zip(stage.inputs, tensors, strict=True)}
-            return torch.from_numpy(request.infer(feed)[0])  # `infer` copies its outputs
+            output = request.infer(feed)[0]  # a copy
+            if self.events is not None:
+                _append_events(self.events, stage.name, request.profiling_info)
+            return torch.from_numpy(output)
 
-        self.mapped = [*getattr(self, "mapped", []), blob]  # the weights point into it
+        self.mapped = [*getattr(self, "mapped", []), mapped, blob]  # the weights point into it
         return call
+
+
+def _append_events(events: list[Event], stage: str, operations: Any) -> None:
+    for operation in operations:
+        if duration_us := operation.real_time.total_seconds() * 1e6:
+            start_us = events[-1].start_us + events[-1].duration_us if events else 0
+            events.append(Event(operation.node_type, stage, start_us, duration_us, duration_us))

@@ -70,7 +70,7 @@ class Optimum(Engine):
         for part in (pipeline.text_encoder, pipeline.unet, pipeline.vae_decoder):
             check_session(part.session, self.cell.provider)
         self.runtime["execution_providers"] = pipeline.unet.session.get_providers()
-        pipeline.scheduler, pipeline.tokenizer = model.scheduler(), model.tokenizer()
+        vars(pipeline).update(scheduler=model.scheduler(), tokenizer=model.tokenizer())
         return clocked(pipeline, model, self.device)
 
     def export(self, model: StableDiffusion, folder: Path) -> None:
@@ -84,7 +84,9 @@ class Optimum(Engine):
         from tinydiffusion.models.stock import stock_pipeline
 
         with tempfile.TemporaryDirectory(dir=folder) as source:
-            stock_pipeline(model.at(precision="fp32"), "cpu").save_pretrained(source)
+            stock_pipeline(model.at(precision="fp32", accelerated=False), "cpu").save_pretrained(
+                source
+            )
             main_export(
                 source,
                 folder,

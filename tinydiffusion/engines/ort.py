@@ -14,12 +14,15 @@ from tinydiffusion.engines import ort_providers
 from tinydiffusion.engines.base import StageEngine, Stages
 from tinydiffusion.engines.onnx_export import GRAPH, export
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.files import read_json
 from tinydiffusion.measure.machine import hardware, has_fast_int8
+from tinydiffusion.measure.profiling import Event
 from tinydiffusion.models.calibration import samples
 from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
+    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.sd import StableDiffusion
 
 REVISION = 1  # raise it whenever a rewrite changes
@@ -46,6 +49,8 @@ class Ort(StageEngine):
         "calibration_prompts": int,
     }
 
+    traces: Path | None = None  # while it is set, new sessions are profiled
+
     @classmethod
     def automatic(cls, exporting: bool) -> list[str]:
         return ["cpu"] if exporting else ["cuda", "cpu"]
@@ -65,6 +70,7 @@ class Ort(StageEngine):
 
     def build(self, stages: Stages) -> None:
         self.runtime["fusions"] = {}
+        self.sessions: dict[str, Any] = {}
         self.files = {name: self._build(stage) for name, stage in stages.items()}
         if self.cell.provider in ort_providers.COMPILERS:
             self.runtime["fp32_parts"] = [name for name, s in stages.items() if s.overflows]
@@ -75,6 +81,25 @@ class Ort(StageEngine):
         calls = {name: self._load(stage, self.files[name]) for name, stage in stages.items()}
         print("Fused operators:", self.runtime["fusions"])
         return calls
+
+    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+        from tinydiffusion.models.loop import Untimed
+
+        if self.device == "cuda":
+            return super().profile(model, pipeline)
+        events = []
+        with tempfile.TemporaryDirectory() as folder:
+            self.traces = Path(folder)
+            self.pipeline(model).generate(self.cell.prompt(0), Untimed())
+            self.traces = None
+            for stage, session in self.sessions.items():
+                origin_us = session.get_profiling_start_time_ns() / 1000
+                events += [
+                    Event(e["args"]["op_name"], stage, origin_us + e["ts"], e["dur"], e["dur"])
+                    for e in read_json(Path(session.end_profiling()))
+                    if e["name"].endswith("_kernel_time")
+                ]
+        return events
 
     def export(self, model: StableDiffusion, folder: Path) -> None:
         graphs = {
@@ -120,8 +145,11 @@ class Ort(StageEngine):
     def _load(self, stage: Stage, files: Files) -> StageCall:
         from tinydiffusion.engines.ort_session import bound, open_session, unbound
 
+        trace = self.traces and self.traces / stage.name
         chosen = ort_providers.provider_list(self.cell, self._precision(stage), files.compiled)
-        session = open_session(self.cell, stage, files.graph, files.weights, chosen)
+        session = open_session(self.cell, stage, files.graph, files.weights, chosen, trace)
+        if trace:
+            self.sessions[stage.name] = session
         self.runtime["execution_providers"] = session.get_providers()
         self.runtime["cuda_graphs"] = ort_providers.uses_cuda_graphs(self.cell)
         return (bound if self.cell.options["io_binding"] else unbound)(session, stage, self.device)

@@ -18,10 +18,11 @@ _BIAS_ADD_WIDTHS = {320, 640, 1280}
 
 
 def fuse_for_gpu(model: ir.Model, kind: str, file: Path) -> dict[str, int]:
-    """ONNX Runtime's Stable Diffusion fusions. `kind` is `clip`, `unet` or `vae`."""
+    """ONNX Runtime's Stable Diffusion fusions. `kind` is the stage's name."""
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
+    kind = kind if kind in ("clip", "vae") else "unet"
     options = FusionOptions(kind)
     options.enable_attention = False  # ours takes fp16 weights, and leaves fp32 attention so
     gated = {_gated_width(gelu) for gelu in nodes(model, "Gelu")}

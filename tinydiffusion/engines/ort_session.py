@@ -22,8 +22,9 @@ def open_session(
     graph: Path,
     weights: Path,
     providers: list[tuple[str, dict[str, Any]]],
+    trace: Path | None = None,
 ) -> Any:
-    """`weights` is the folder of the graph's external data."""
+    """`weights` is the folder of the graph's external data; `trace` starts a profile's name."""
     if cell.provider in ("cuda", "tensorrt"):
         ort.preload_dlls()
     if cell.provider == "tensorrt":
@@ -32,6 +33,8 @@ def open_session(
             import tensorrt  # noqa: F401  (loads the wheel's libraries for the provider to find)
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace)
     options.intra_op_num_threads = cell.threads
     options.enable_mem_pattern = cell.provider not in ("cpu", "directml")
     # Otherwise one stage's idle threads spin on the cores that the next stage needs.

@@ -8,16 +8,21 @@ import platform
 from pathlib import PurePath
 from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from tinydiffusion.cell import Cell
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _VARIABLES = ("MALLOC_", "GLIBC_TUNABLES", "PYTORCH_CUDA_ALLOC", "PYTORCH_ALLOC", "THP_MEM")
 
 
-def configure_allocator(keep_freed_memory: bool) -> dict[str, Any]:
+def configure_allocator(cell: Cell) -> dict[str, Any]:
     """By default glibc unmaps each large tensor, and the next one faults its pages in again."""
     kept = False
-    if keep_freed_memory and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        kept = bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+        if cell.memory == "low":  # left alone, the threshold rises to 32 MB and the heap fragments
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        elif cell.options.get("keep_freed_memory"):
+            kept = bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
     return {
         "keeps_freed_memory": kept,

@@ -48,6 +48,10 @@ class Clock:
     def total_ms(self) -> float:
         return (self._last - self._start) * 1000
 
+    @property
+    def span_names(self) -> list[str]:
+        return [name for name, spans in self._spans.items() if spans]
+
     def spans_ms(self, name: str) -> list[float]:
         if self._event:
             return [start.elapsed_time(end) for start, end in self._spans[name]]

@@ -29,10 +29,10 @@ def check_generation(generation: Generation) -> None:
     """Looks at the decoder's floats, since the cast to 8 bits turns a NaN into a valid pixel."""
     if not torch.isfinite(generation.decoded).all():
         raise CellFailed(
-            "The decoder's output holds NaN or infinity. If the precision overflowed, try "
+            "The output holds NaN or infinity. If the precision overflowed, try "
             "precision=bf16 or precision=fp32."
         )
-    if (generation.decoded.flatten(1).amax(1) < -1 + 1 / 255).any():
+    if generation.images and (generation.decoded.flatten(1).amax(1) < -1 + 1 / 255).any():
         raise CellFailed("An image is entirely black. Check the weights, or try precision=fp32.")
 
 
@@ -76,14 +76,14 @@ def compare(
 ) -> dict[str, Any]:
     """The worst image of the batch, and each stage alone on the reference's own inputs."""
     expected = load_file(reference)
-    pairs = list(zip(map(np.asarray, images), expected["images"].numpy(), strict=True))
+    pairs = [(np.asarray(image), expected["images"][i].numpy()) for i, image in enumerate(images)]
     errors = {}
     for name, stage in stages.items():
         output = calls[name](*(expected[f"{name}.{p.name}"].to(device) for p in stage.inputs))
         errors[name] = relative_error(output, expected[f"{name}.{stage.output.name}"])
     similarities = [value for pair in pairs if (value := ssim(*pair)) is not None]
     return {
-        "psnr_db": min(psnr_db(*pair) for pair in pairs),
+        "psnr_db": min((psnr_db(*pair) for pair in pairs), default=None),
         "ssim": min(similarities, default=None),
         "relative_error": errors,
     }
@@ -99,7 +99,11 @@ def check_fidelity(fidelity: dict[str, Any], precision: str) -> None:
                 f"The {stage} stage is {error:.2g} away from the stock pipeline's, and {precision} "
                 f"allows {limit:g}. Try a higher precision or another engine."
             )
-    if precision == "fp32" and not fidelity["psnr_db"] >= MIN_FP32_PSNR_DB:
+    if (
+        precision == "fp32"
+        and fidelity["psnr_db"] is not None
+        and not fidelity["psnr_db"] >= MIN_FP32_PSNR_DB
+    ):
         raise CellFailed(
             f"The image is only {fidelity['psnr_db']:.1f} dB from the stock pipeline's, and fp32 "
             f"needs {MIN_FP32_PSNR_DB:g}."

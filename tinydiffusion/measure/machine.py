@@ -73,6 +73,12 @@ def has_fast_int8() -> bool:
     return platform.machine().lower() in ("arm64", "aarch64") or "vnni" in _cpuinfo("flags")
 
 
+def has_bf16() -> bool:
+    if sys.platform == "darwin":
+        return _run("sysctl", "-n", "hw.optional.arm.FEAT_BF16") == "1"
+    return "bf16" in (_cpuinfo("flags") or _cpuinfo("Features"))
+
+
 def usable_cores() -> int:
     """Physical cores, as far as the affinity mask and a container's quota allow."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]

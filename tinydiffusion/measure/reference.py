@@ -9,10 +9,11 @@ from typing import Any
 
 from tinydiffusion.cache import Cache, versions
 from tinydiffusion.measure.machine import hardware
+from tinydiffusion.models.parts import seeded_inputs, timed_stages
 from tinydiffusion.models.sd import StableDiffusion
 
 TENSORS = "tensors.safetensors"
-_WORK = ("scheduler", "height", "width", "steps", "guidance", "batch_size", "seed")
+_WORK = ("scheduler", "height", "width", "steps", "guidance", "batch_size", "seed", "part")
 
 
 def reference(model: StableDiffusion, device: str, cache: Cache) -> Path:
@@ -25,8 +26,21 @@ def reference(model: StableDiffusion, device: str, cache: Cache) -> Path:
         **{name: getattr(cell, name) for name in _WORK},
         **versions("torch", "diffusers", "transformers"),
     }
-    record = partial(_record, model.at(precision="fp32"), device)
+    stock = model.at(precision="fp32", accelerated=False)
+    record = partial(_record if cell.part == "pipeline" else _record_part, stock, device)
     return cache.get("references", "stock", key, record).path / TENSORS
+
+
+def _record_part(model: StableDiffusion, device: str, folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    tensors = {}
+    for name, stage in timed_stages(model).items():
+        inputs = seeded_inputs(stage, model.cell.seed)
+        output = stage.load().to(device)(*(tensor.to(device) for tensor in inputs))
+        for port, tensor in zip((*stage.inputs, stage.output), (*inputs, output), strict=True):
+            tensors[f"{name}.{port.name}"] = port.zeros().copy_(tensor)
+    save_file(tensors, folder / TENSORS)
 
 
 def _record(model: StableDiffusion, device: str, folder: Path) -> None:

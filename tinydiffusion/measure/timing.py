@@ -21,7 +21,7 @@ from tinydiffusion.measure.clock import Clock
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.progress import report
 from tinydiffusion.models.loop import Pipeline
-from tinydiffusion.result import STAGES, summarise
+from tinydiffusion.result import summarise
 
 MIN_ENERGY_WINDOW_S = 1.0  # NVML's counter moves only every 20 to 100 ms
 
@@ -67,7 +67,7 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
             measured.clocks.append(clock)
             if run == 0:
                 measured.first_images = generation.images
-            if run >= 0:
+            if run >= 0 and generation.images:
                 _save_images(generation.images, cell, run, folder / "images")
                 if before_j and after_j:
                     measured.energies_j.append(after_j - before_j)
@@ -81,28 +81,37 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
 
 def result_fields(measured: Measurement, cell: Cell) -> dict[str, Any]:
     timed = measured.clocks[cell.warmup :]
-    samples = {stage: [clock.stages_ms[stage] for clock in timed] for stage in STAGES}
+    samples = {stage: [clock.stages_ms[stage] for clock in timed] for stage in timed[0].stages_ms}
     samples["totalcom"] = [clock.total_ms - clock.stages_ms["prep"] for clock in timed]
     samples["total"] = [clock.total_ms for clock in timed]
-    calls = [clock.spans_ms("network") for clock in timed]
-    loop = {
-        "unet_call": [call for run in calls for call in run],
-        "unet_network": [sum(run) for run in calls],
-        "unet_scheduler": [sum(clock.spans_ms("scheduler")) for clock in timed],
-    }
+    loop = _loop_samples(timed)
+    calls, whole = len(timed[0].spans_ms("network")), cell.part == "pipeline"
     long_enough = sum(samples["total"]) / 1000 >= MIN_ENERGY_WINDOW_S
     energy_j = statistics.fmean(measured.energies_j) if measured.energies_j and long_enough else 0
     return {
-        "denoiser_calls": len(calls[0]),
+        "denoiser_calls": calls or None,
         "samples_ms": samples,
         "loop_samples_ms": loop,
         "stats_ms": {name: summarise(values) for name, values in (samples | loop).items()},
-        "unet_it_per_s": 1000 * len(calls[0]) / statistics.median(samples["unet"]),
-        "images_per_s": 1000 * cell.batch_size / statistics.median(samples["total"]),
+        "unet_it_per_s": 1000 * calls / statistics.median(samples["unet"]) if calls else None,
+        "images_per_s": 1000 * cell.batch_size / statistics.median(samples["total"])
+        if whole
+        else None,
         "peak_rss_mb": measured.memory["rss"]["peak_mb"],
         "memory": measured.memory,
-        "gpu_energy_j": energy_j / cell.batch_size if energy_j else None,
+        "gpu_energy_j": energy_j / cell.batch_size if energy_j and whole else None,
     }
+
+
+def _loop_samples(timed: Sequence[Clock]) -> dict[str, list[float]]:
+    loop = {}
+    for name in timed[0].span_names:
+        runs = [clock.spans_ms(name) for clock in timed]
+        if name != "scheduler":
+            loop["unet_call" if name == "network" else name] = [ms for run in runs for ms in run]
+        if name in ("network", "scheduler"):
+            loop[f"unet_{name}"] = [sum(run) for run in runs]
+    return loop
 
 
 def _report_image(folder: Path, cell: Cell, run: int, clocks: Sequence[Clock]) -> None:

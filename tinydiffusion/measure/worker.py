@@ -17,9 +17,11 @@ from tinydiffusion.errors import CellFailed, Unsupported, first_line
 from tinydiffusion.files import read_json, scrub, write_json
 from tinydiffusion.measure.allocator import configure_allocator
 from tinydiffusion.measure.machine import describe_machine
+from tinydiffusion.measure.profiling import write_profile
 from tinydiffusion.measure.progress import report
 from tinydiffusion.measure.reference import reference
 from tinydiffusion.measure.spawn import explain_exit, worker_command
+from tinydiffusion.models.parts import timed_stages
 from tinydiffusion.models.sd import StableDiffusion
 from tinydiffusion.result import Result, Status
 
@@ -29,6 +31,7 @@ _BUILDING = {
     "onnx": "exporting",
     "calibration": "calibrating",
     "engines": "building",
+    "shapes": "tracing shapes",
     "references": "making the reference",
 }
 
@@ -130,9 +133,9 @@ def _measure(
         model, engine, expected = gather(cell, cache)
     cell = model.cell
     start_torch(cell)
-    from tinydiffusion.measure import fidelity, timing
+    from tinydiffusion.measure import compute, fidelity, timing
 
-    allocator = configure_allocator(cell.options.get("keep_freed_memory", False))
+    allocator = configure_allocator(cell)
     known["config"] = cell.config
     known["machine"] = describe_machine(cell.label, engine.device)
     known["machine"] |= {"threads": cell.threads, "allocator": allocator}
@@ -146,17 +149,29 @@ def _measure(
     if expected:
         report(folder, "verifying")
         known["fidelity"] = fidelity.compare(
-            expected, measured.first_images, model.stages, measured.pipeline.stages, engine.device
+            expected,
+            measured.first_images,
+            timed_stages(model),
+            measured.pipeline.stages,
+            engine.device,
         )
         fidelity.check_fidelity(known["fidelity"], cell.precision)
+    if cell.profile:
+        report(folder, "profiling")
+        write_profile(engine.profile(model, measured.pipeline), cell.config["weights"], folder)
     setup_s = {
         "export": cache.seconds("onnx"),
         "build": cache.seconds("engines") + cache.seconds("calibration"),
         "load": measured.load_s,
         "first_image": measured.clocks[0].total_ms / 1000,
     }
-    return timing.result_fields(measured, cell) | {
-        "setup_s": {k: v for k, v in setup_s.items() if v}
+    fields = timing.result_fields(measured, cell)
+    medians_ms = {name: stats["median"] for name, stats in fields["stats_ms"].items()}
+    return fields | {
+        "setup_s": {k: v for k, v in setup_s.items() if v},
+        "compute": compute.describe_compute(
+            model, engine.device, medians_ms, fields["denoiser_calls"]
+        ),
     }
 
 

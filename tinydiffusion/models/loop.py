@@ -80,7 +80,7 @@ def text_to_image(model: StableDiffusion, stages: Mapping[str, StageCall], devic
                 negative, positive = predicted.chunk(2)
                 predicted = negative + cell.guidance * (positive - negative)
             with timer.span("scheduler"):
-                latents = scheduler.step(predicted, timestep, latents, **extra).prev_sample
+                latents = scheduler.step(predicted, timestep, latents, **extra)[0]
         return latents
 
     @torch.no_grad()

@@ -14,19 +14,24 @@ from safetensors.torch import load_file
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from tinydiffusion.errors import CellFailed, first_line
+from tinydiffusion.files import read_json
 from tinydiffusion.models.checkpoint import weight_files
+from tinydiffusion.models.mapped import attach
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_CLASSES = {"unet": UNet2DConditionModel, "vae": AutoencoderKL}
 
 
-def load(name: str, folder: Path, precision: str) -> Any:
+def load(name: str, folder: Path, precision: str, mapped: bool = False) -> Any:
     """Both libraries fill missing weights with noise and carry on. Here that is an error."""
     try:
-        if name == "text_encoder":
+        if mapped:
+            module = empty(name, read_json(folder / "config.json"))
+            missing = attach(module, weight_files(folder), DTYPES[precision])
+        elif name == "text_encoder":
             module, missing = _load_clip(folder, DTYPES[precision])
         else:
-            cls = UNet2DConditionModel if name == "unet" else AutoencoderKL
-            module, report = cls.from_pretrained(
+            module, report = _CLASSES[name].from_pretrained(
                 folder,
                 torch_dtype=DTYPES[precision],
                 use_safetensors=True,
@@ -43,10 +48,16 @@ def load(name: str, folder: Path, precision: str) -> Any:
     return module.eval().requires_grad_(False)
 
 
+def empty(name: str, config: dict[str, Any]) -> Any:
+    with init_empty_weights():
+        if name == "text_encoder":
+            return CLIPTextModel(CLIPTextConfig.from_dict(config))
+        return _CLASSES[name].from_config(config)
+
+
 def _load_clip(folder: Path, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """Keys start with `text_model.` or not, as the transformers version that wrote them had it."""
-    with init_empty_weights():
-        module = CLIPTextModel(CLIPTextConfig.from_pretrained(folder))
+    module = empty("text_encoder", read_json(folder / "config.json"))
     weights = {
         key.removeprefix("text_model."): tensor.to(dtype)
         for file in weight_files(folder)
@@ -71,7 +82,7 @@ def keep_attention_in_fp32(network: torch.nn.Module) -> None:
     """Honours `upcast_attention`, which diffusers' default attention processor ignores."""
     layers: list[Any] = [module for module in network.modules() if isinstance(module, Attention)]
     for layer in layers:
-        dtype = layer.to_q.weight.dtype
+        dtype = layer.to_out[0].bias.dtype
         for name in ("to_q", "to_k", "to_v"):
             setattr(layer, name, torch.nn.Sequential(getattr(layer, name), Cast(torch.float32)))
         layer.to_out[0] = torch.nn.Sequential(Cast(dtype), layer.to_out[0])
@@ -101,6 +112,15 @@ class Denoiser(Adapter):
 class Decoder(Adapter):
     def forward(self, latent_sample: torch.Tensor) -> torch.Tensor:
         return self.network.decode(latent_sample.to(self.dtype), return_dict=False)[0].float()
+
+
+class AttentionBlock(torch.nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer, self.dtype = layer, next(layer.parameters()).dtype
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.layer(*(tensor.to(self.dtype) for tensor in inputs)).float()
 
 
 ADAPTERS: dict[str, type[Adapter]] = {"clip": TextEncoder, "unet": Denoiser, "vae": Decoder}

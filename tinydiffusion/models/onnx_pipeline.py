@@ -85,4 +85,4 @@ def write_tokenizer_and_scheduler(model: StableDiffusion, folder: Path) -> None:
     shutil.copytree(model.checkpoint.tokenizer, folder / "tokenizer", dirs_exist_ok=True)
     if model.checkpoint.tokenizer_options:
         model.tokenizer().save_pretrained(folder / "tokenizer")
-    model.scheduler().save_config(folder / "scheduler")
+    model.at(accelerated=False).scheduler().save_config(folder / "scheduler")

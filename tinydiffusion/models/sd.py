@@ -74,9 +74,11 @@ class StableDiffusion:
         )
 
     def scheduler(self) -> Any:
+        from tinydiffusion.models.accelerated import Accelerated
         from tinydiffusion.models.schedulers import make_scheduler
 
-        return make_scheduler(self.cell.scheduler, self.checkpoint.scheduler)
+        stock = make_scheduler(self.cell.scheduler, self.checkpoint.scheduler)
+        return Accelerated(stock, self.cell.steps) if self.cell.accelerated else stock
 
     @property
     def fp32_parts(self) -> list[str]:
@@ -85,7 +87,7 @@ class StableDiffusion:
             return [name for name, stage in self.stages.items() if not stage.calibration]
         return [f"{name}.attention" for name, stage in self.stages.items() if stage.overflows]
 
-    def network(self, name: str, precision: str) -> Any:
+    def network(self, name: str, precision: str, mapped: bool = False) -> Any:
         """The diffusers or transformers module, on the CPU."""
         from tinydiffusion.models import networks
 
@@ -94,19 +96,26 @@ class StableDiffusion:
                 "These weights are ONNX, and this engine needs torch's. Use engine=ort, or a "
                 "diffusers folder."
             )
-        module = networks.load(name, self.checkpoint.networks[name], precision)
+        module = networks.load(name, self.checkpoint.networks[name], precision, mapped)
         if self._overflows(name, precision):
             networks.keep_attention_in_fp32(module)
         return module
+
+    def skeleton(self, stage: str) -> Any:
+        """The stage's module on the meta device: shapes, and no weights."""
+        from tinydiffusion.models.networks import ADAPTERS, empty
+
+        network = empty(NETWORK_OF[stage], self.checkpoint.config(NETWORK_OF[stage]))
+        return ADAPTERS[stage](network.to("meta")).eval().requires_grad_(False)
 
     def _overflows(self, network: str, precision: str) -> bool:
         upcast = self.checkpoint.config(network).get("upcast_attention")
         return precision == "fp16" and bool(upcast) and not self.checkpoint.is_onnx
 
-    def _module(self, stage: str, precision: str) -> torch.nn.Module:
+    def _module(self, stage: str, precision: str, mapped: bool) -> torch.nn.Module:
         from tinydiffusion.models.networks import ADAPTERS
 
-        return ADAPTERS[stage](self.network(NETWORK_OF[stage], precision)).eval()
+        return ADAPTERS[stage](self.network(NETWORK_OF[stage], precision, mapped)).eval()
 
     def _stages(self) -> dict[str, Stage]:
         cell, clip = self.cell, self.checkpoint.config("text_encoder")
@@ -122,9 +131,9 @@ class StableDiffusion:
                 Port("text_embeddings", (copies, tokens, width), ("batch",)),
             ),
             "unet": (
-                Port("sample", sample, picture),
+                Port("sample", sample, picture, twins=cell.guided),
                 Port("timestep", (1,)),  # fractional under some schedulers, so never an integer
-                Port("encoder_hidden_states", (batch, tokens, width), ("batch",)),
+                Port("encoder_hidden_states", (batch, tokens, width), ("batch",), per_image=True),
                 Port("out_sample", sample, picture),
             ),
             "vae": (

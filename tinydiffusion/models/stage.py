@@ -22,6 +22,8 @@ class Port:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...] = ()  # names of the leading axes that vary between cells
     dtype: str = "float32"
+    twins: bool = False  # the two halves of its batch are equal, as under guidance
+    per_image: bool = False  # one unchanged tensor serves all of an image's calls, and no others
 
     def zeros(self, device: str = "cpu") -> torch.Tensor:
         import torch
@@ -41,7 +43,7 @@ class Stage:
     output: Port
     precision: str
     fingerprint: str  # of the weights and config, and so the same at every size
-    loader: Callable[[str], torch.nn.Module]  # takes a precision
+    loader: Callable[[str, bool], torch.nn.Module]  # takes a precision, and `mapped`
     max_batch: Callable[[int], int]  # the longest batch axis that so many images can bring
     overflows: bool = False  # its attention scores do not fit in `precision`
     onnx_file: Path | None = None  # set when the weights exist only as ONNX
@@ -49,8 +51,9 @@ class Stage:
     # with each input's values stacked along a new first axis.
     calibration: Callable[[int], Path] | None = None
 
-    def load(self) -> torch.nn.Module:
-        return self.loader(self.precision)
+    def load(self, mapped: bool = False) -> torch.nn.Module:
+        """With `mapped`, a layer's weight is in memory only while something holds it."""
+        return self.loader(self.precision, mapped)
 
     def in_fp32(self) -> Stage:
         """For a runtime that lowers the precision of an fp32 graph itself."""

@@ -12,7 +12,9 @@ import torch
 from tinydiffusion.models.architectures import NETWORKS
 from tinydiffusion.models.loop import Generation, Pipeline, Timer, seeded_noise
 from tinydiffusion.models.networks import ADAPTERS, DTYPES
+from tinydiffusion.models.parts import calls_alone
 from tinydiffusion.models.sd import NETWORK_OF, StableDiffusion
+from tinydiffusion.models.stage import StageCall
 
 _STOCHASTIC = ("EulerAncestralDiscreteScheduler", "LCMScheduler")
 
@@ -20,14 +22,17 @@ _STOCHASTIC = ("EulerAncestralDiscreteScheduler", "LCMScheduler")
 def stock_pipeline(model: StableDiffusion, device: str) -> Any:
     from diffusers import StableDiffusionPipeline
 
-    return StableDiffusionPipeline(
+    pipeline = StableDiffusionPipeline(
         **{name: model.network(name, model.precision) for name in NETWORKS},
         tokenizer=model.tokenizer(),
-        scheduler=model.scheduler(),
+        scheduler=model.at(accelerated=False).scheduler(),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     ).to(device)
+    if model.cell.accelerated:  # the constructor takes only diffusers' own classes
+        vars(pipeline)["scheduler"] = model.scheduler()
+    return pipeline
 
 
 @contextmanager
@@ -98,5 +103,13 @@ def clocked(pipeline: Any, model: StableDiffusion, device: str) -> Pipeline:
             timer.mark("serving")
         return Generation(images, decoded[0])
 
-    stages = {name: ADAPTERS[name](getattr(pipeline, NETWORK_OF[name])) for name in model.stages}
-    return Pipeline(generate, stages)
+    stages: dict[str, StageCall] = {
+        name: ADAPTERS[name](getattr(pipeline, NETWORK_OF[name])) for name in model.stages
+    }
+    denoiser = stages["unet"]  # Optimum's takes its timestep only as a pipeline gives it: a scalar
+    stages["unet"] = lambda sample, timestep, text: denoiser(sample, timestep[0], text)
+    return (
+        Pipeline(generate, stages)
+        if cell.part == "pipeline"
+        else calls_alone(model, stages, device)
+    )

@@ -22,7 +22,8 @@ from tinydiffusion.analysis.rows import metrics, parameters
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import UsageError, first_line
 from tinydiffusion.files import scrub
-from tinydiffusion.result import STAGES, Result
+from tinydiffusion.measure.profiling import TABLE, TRACE
+from tinydiffusion.result import Result
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
 from tinydiffusion.sweep.process import LOG
 
@@ -185,7 +186,7 @@ class Tracker:
                 ]
             params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in parameters(result).items()]
             self.client.log_batch(run_id, values, params)
-            for name in ("result.json", LOG):
+            for name in ("result.json", LOG, TABLE, TRACE):
                 if (folder / name).exists():
                     self.client.log_artifact(run_id, str(folder / name))
             if (folder / "images").is_dir():
@@ -210,7 +211,7 @@ class Tracker:
             run_id=run_id,
             start_time_ns=cursor_ns,
         )
-        for stage in STAGES:
+        for stage in (name for name in result.samples_ms if not name.startswith("total")):
             span = start_span(stage.upper(), parent_span=root, start_time_ns=cursor_ns)
             cursor_ns += round(result.samples_ms[stage][run] * 1e6)
             span.end(end_time_ns=cursor_ns)

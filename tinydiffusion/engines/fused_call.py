@@ -1,0 +1,45 @@
+"""A fused module as a stage's callable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tinydiffusion.kernels.blocks import CrossAttention
+from tinydiffusion.models.stage import Stage
+
+
+class FusedCall:
+    """Projects the text when a new tensor of it arrives, which is at each image's first step."""
+
+    def __init__(self, stage: Stage, module: Any) -> None:
+        self.stage, self.module = stage, module
+        self.readers = [layer for layer in module.modules() if isinstance(layer, CrossAttention)]
+        self.text: torch.Tensor | None = None
+        self.graph: Any = None
+
+    @torch.no_grad()
+    def __call__(self, *inputs: torch.Tensor) -> torch.Tensor:
+        for port, tensor in zip(self.stage.inputs, inputs, strict=True):
+            if port.per_image and tensor is not self.text:
+                self.text, text = tensor, tensor.to(self.module.dtype)
+                for layer in self.readers:
+                    layer.remember(text)
+        if self.graph is None:
+            return self.module(*inputs).contiguous()
+        for buffer, tensor in zip(self.inputs, inputs, strict=True):
+            buffer.copy_(tensor)
+        self.graph.replay()
+        return self.output.clone()
+
+    @torch.no_grad()
+    def warm_up(self, device: str, capture: bool) -> None:
+        """Kernels are compiled and chosen at their first call, which a graph cannot hold."""
+        self.inputs = [port.zeros(device) for port in self.stage.inputs]
+        self(*self.inputs)
+        if capture:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.output = self.module(*self.inputs).contiguous()
+            self.graph = graph

@@ -1,0 +1,69 @@
+"""How much arithmetic each stage is, and how close it ran to the machine's best rate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tinydiffusion.cache import Cache, versions
+from tinydiffusion.measure.clock import Clock
+from tinydiffusion.models.networks import DTYPES
+from tinydiffusion.models.sd import NETWORK_OF, StableDiffusion
+
+LONG_ENOUGH_MS = 15
+SIZES = (256, 512, 1024, 2048, 4096, 8192)
+TRIES = 5
+
+
+def describe_compute(
+    model: StableDiffusion, device: str, medians_ms: Mapping[str, float], denoiser_calls: int
+) -> dict[str, Any]:
+    """Products and convolutions as the stock model has them, so a share can be above 1."""
+    cell = model.cell
+    # Some runtimes take their tensors on the host and compute where torch cannot follow.
+    visible = device != "cpu" or cell.provider == "cpu"
+    best = matmul_gflop_per_s(device, DTYPES[model.precision]) if visible else None
+    stages = {}
+    for name in filter(medians_ms.__contains__, model.stages):
+        gflop = _gflop(model, name) * (denoiser_calls if name == "unet" else 1)
+        rate = 1000 * gflop / medians_ms[name]
+        stages[name] = {"gflop": gflop, "gflop_per_s": rate, "matmul_share": best and rate / best}
+    return {"matmul_gflop_per_s": best, "matmul_precision": model.precision, "stages": stages}
+
+
+def matmul_gflop_per_s(device: str, dtype: torch.dtype) -> float:
+    """The best of a few square products, at the first size that is long enough to time."""
+
+    def product_ms(matrix: torch.Tensor) -> float:
+        clock = Clock.on(device)
+        matrix @ matrix
+        clock.mark("product")
+        return clock.total_ms
+
+    for size in SIZES:
+        matrix = torch.randn(size, size, device=device).to(dtype)
+        best_ms = min(product_ms(matrix) for _ in range(TRIES))
+        if best_ms > LONG_ENOUGH_MS:
+            break
+    return 2 * size**3 / best_ms / 1e6
+
+
+def _gflop(model: StableDiffusion, name: str) -> float:
+    """Counting holds no weights and comes after the last reading, so the worker does it itself."""
+    stage = model.stages[name]
+    key = {"config": model.checkpoint.config(NETWORK_OF[name]), "sizes": stage.sizes}
+    key |= versions("diffusers", "transformers")
+    cache = Cache(model.cache.root, may_build=True)
+    return float(cache.get("shapes", name, key, partial(_count, model, name)).info["gflop"])
+
+
+def _count(model: StableDiffusion, name: str, folder: Path) -> dict[str, float]:
+    module = model.skeleton(name)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        module(*(port.zeros("meta") for port in model.stages[name].inputs))
+    return {"gflop": counter.get_total_flops() / 1e9}
