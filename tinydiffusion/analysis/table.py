@@ -75,7 +75,7 @@ def _table(rows: Sequence[Row]) -> Table:
     table = Table("cell", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     for header in (*columns, "speed\n-up"):
         table.add_column(header, justify="right")
-    for (label, result), ratio in zip(rows, speed_ups(results), strict=True):
+    for (label, result), ratio in zip(rows, speed_ups([result for _, result in rows]), strict=True):
         if result.status == "ok":
             values = [column(result) for column in columns.values()]
             table.add_row(label, *values, "-" if ratio is None else f"{ratio:.2f}x")

@@ -12,6 +12,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from tinydiffusion.cli.overrides import quote
 from tinydiffusion.cli.plan import Plan
 from tinydiffusion.sweep.process import run_cell
 
@@ -24,14 +25,15 @@ def launch(plan: Plan, folders: Sequence[Path]) -> None:
     """The jobs only write result files. The driver publishes them afterwards."""
     config = plan.hydra
     config.hydra.sweep.dir = str(folders[0].parent / "launcher")
-    config.hydra.output_subdir = None
     HydraConfig.instance().set_config(config)
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=HydraContext(plan.loader, Callbacks(config)),
         task_function=partial(_job, tuple(folders)),
         config=config,
     )
-    launcher.launch(plan.overrides, initial_job_idx=0)
+    # Each job composes its config anew, and would otherwise write under multirun/.
+    place = [f"hydra.sweep.dir={quote(config.hydra.sweep.dir)}", "hydra.output_subdir=null"]
+    launcher.launch([[*point, *place] for point in plan.overrides], initial_job_idx=0)
 
 
 def _job(folders: Sequence[Path], config: DictConfig) -> None:

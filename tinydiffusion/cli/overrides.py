@@ -39,7 +39,7 @@ def repair(words: Iterable[str]) -> tuple[list[str], dict[str, str]]:
             verbatim[name] = value
         elif name in QUOTED and value != "null" and not re.fullmatch(r"(glob|choice)\(.*\)", value):
             parts = [value] if _exists(value) else value.split(",")
-            overrides.append(f"{key}={','.join(map(_quote, parts))}")
+            overrides.append(f"{key}={','.join(map(quote, parts))}")
         else:
             overrides.append(word)
     return overrides, verbatim
@@ -52,6 +52,6 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     literal = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
     return QuotedString(literal, Quote.single).with_quotes()

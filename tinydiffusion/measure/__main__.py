@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import gc
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ def main() -> None:
     if (folder / "result.json").exists() and Result.load(folder).status == "ok":
         parser.error("this cell has its result; copy cell.json to a new folder to measure it again")
     faulthandler.enable()
+    gc.set_threshold(200_000)  # importing torch would otherwise spend seconds in collections
     if args.parent:
         die_with(args.parent)
     if args.prepare or args.export:

@@ -23,6 +23,7 @@ from tinydiffusion.measure.progress import report
 from tinydiffusion.models.loop import Pipeline
 from tinydiffusion.result import summarise
 
+PYTHON_GC_THRESHOLD = 700  # the timed runs collect as any program does
 MIN_ENERGY_WINDOW_S = 1.0  # NVML's counter moves only every 20 to 100 ms
 
 
@@ -54,6 +55,7 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
         gc.collect()
         gc.freeze()
         stack.callback(gc.unfreeze)
+        gc.set_threshold(PYTHON_GC_THRESHOLD)
 
         for run in range(-cell.warmup, cell.runs):
             _report_image(folder, cell, run, measured.clocks)

@@ -28,14 +28,15 @@ def fetch(hub_id: str, cache: Cache, weights: bool = True) -> Path:
 
 
 def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
-    from huggingface_hub import HfApi, errors, hf_hub_download
+    from huggingface_hub import HfApi, errors
 
     other_ways = "weights=<folder> uses a local copy, and weights=random needs no download."
     try:
-        repository = HfApi().model_info(hub_id, timeout=20)
+        hub = HfApi()
+        repository = hub.model_info(hub_id, timeout=20)
         names = [file.rfilename for file in repository.siblings or []]
         for name in _wanted(names, weights):
-            hf_hub_download(hub_id, name, revision=repository.sha, local_dir=folder)
+            hub.hf_hub_download(hub_id, name, revision=repository.sha, local_dir=folder)
     except errors.GatedRepoError as error:
         raise CellFailed(
             f"{hub_id} is gated: accept its terms at huggingface.co/{hub_id}, then run "
