@@ -18,6 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    # Each test process takes its own cores. Spinning threads on a shared one are very slow.
+    share = slice(int(worker[2:]), None, int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[share] or os.sched_getaffinity(0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not nvidia.has_cards():
         pytest.skip("needs an NVIDIA GPU")

@@ -15,7 +15,8 @@ from helpers import edit_json
 gpu, mac, slow = pytest.mark.gpu, pytest.mark.mac, pytest.mark.slow
 ON_CPU = ["torch", "diffusers", "ort", "openvino", "trt_double", "fused"]
 EVERYWHERE = [
-    *(f"engine={name}" for name in (*ON_CPU, "compile")),
+    *(f"engine={name}" for name in ON_CPU),
+    pytest.param("engine=compile", marks=slow),
     "engine=ort engine.io_binding=false engine.fusions=false",
     "engine=torch memory=low",
     "engine=fused memory=low",
@@ -93,15 +94,15 @@ def test_every_scheduler_matches_the_stock_pipeline(ok, engine, scheduler):
         "height=72 width=104 batch_size=2 negative_prompt=red",
     ],
 )
-@pytest.mark.parametrize(
-    "engine", ["torch", "diffusers", "ort", *(pytest.param(e, marks=slow) for e in ON_CPU[3:])]
-)
+@pytest.mark.parametrize("engine", ["torch", *(pytest.param(e, marks=slow) for e in ON_CPU[1:])])
 def test_batches_guidance_and_odd_sizes(ok, engine, work):
     result = ok(f"engine={engine}", *work.split())
     assert result.fidelity["psnr_db"] >= 50
 
 
-@pytest.mark.parametrize("engine", ["torch", "ort", "openvino"])
+@pytest.mark.parametrize(
+    "engine", ["ort", *(pytest.param(e, marks=slow) for e in ("torch", "openvino"))]
+)
 def test_fractional_timesteps_arrive_exactly(ok, tiny_copy, engine):
     edit_json(tiny_copy / "scheduler/scheduler_config.json", timestep_spacing="linspace")
     for scheduler in ("pndm", "euler", "lmsd"):
@@ -191,14 +192,16 @@ def test_compile_over_two_sizes_never_compiles_in_a_timed_run(bench):
         assert result.setup_s["build"] > 0
 
 
-def test_compile_refuses_to_compile_after_loading(bench):
+def test_compile_matches_eager_and_refuses_to_compile_after_loading(bench):
     model, engine = bench.engine("engine=compile")
     try:
         engine.resolve(model.cell)
     except Unsupported as error:
         pytest.skip(str(error))
-    engine.prepare(model)
     stage = model.stages["clip"]
-    call = engine.load({"clip": stage})["clip"]
+    engine.build({"clip": stage})
+    call, ids = engine.load({"clip": stage})["clip"], stage.inputs[0].zeros() + 7
+    with torch.no_grad():
+        torch.testing.assert_close(call(ids), stage.load()(ids), atol=1e-4, rtol=1e-4)
     with pytest.raises(RuntimeError, match="fail_on_recompile"), torch.enable_grad():
-        call(stage.inputs[0].zeros())
+        call(ids)

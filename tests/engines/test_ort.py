@@ -24,8 +24,9 @@ ort = pytest.importorskip("onnxruntime")
 
 def test_one_export_serves_every_size_and_batch(bench):
     bench.ok("engine=ort")
-    result = bench.ok("engine=ort", "height=136", "batch_size=3", "guidance=0", "verify=false")
-    assert result.built == [] and result.setup_s["export"] > 0
+    result = bench.ok("engine=ort", "height=136", "width=72", "batch_size=3", "guidance=0")
+    assert result.fidelity["psnr_db"] >= 50
+    assert result.built == ["references/stock"] and result.setup_s["export"] > 0
 
 
 def test_no_attention_holds_its_whole_score_matrix(bench):

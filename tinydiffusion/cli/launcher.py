@@ -18,12 +18,13 @@ from tinydiffusion.sweep.process import run_cell
 
 
 def has_plugin_launcher(plan: Plan) -> bool:
-    return not plan.hydra.hydra.launcher._target_.endswith(".BasicLauncher")
+    return plan.hydra is not None and "BasicLauncher" not in plan.hydra.hydra.launcher._target_
 
 
 def launch(plan: Plan, folders: Sequence[Path]) -> None:
     """The jobs only write result files. The driver publishes them afterwards."""
     config = plan.hydra
+    assert config is not None
     config.hydra.sweep.dir = str(folders[0].parent / "launcher")
     HydraConfig.instance().set_config(config)
     launcher = Plugins.instance().instantiate_launcher(

@@ -38,7 +38,7 @@ class Plan:
     settings: list[Settings]  # one for each point of the grid
     cells: list[Cell]  # the grid once for each round
     overrides: list[list[str]]  # one for each cell, as Hydra's launchers take them
-    hydra: DictConfig  # the sweep's own config, for those launchers
+    hydra: DictConfig | None  # the sweep's own config, if it sets any of Hydra's
     loader: ConfigLoader
 
 
@@ -71,13 +71,16 @@ def _plan(
     presets = axes.get("experiment", [])
     if len(presets) > 1:
         raise UsageError("Run one experiment at a time: each is a sweep of its own.")
-    master = loader.load_configuration("config", [*own, *presets], RunMode.MULTIRUN)
-    params = master.hydra.sweeper.get("params") or {}
+    master = None  # composing takes a fifth of a second, so only when it can differ from the usual
+    if presets or any(not word.startswith("hydra.searchpath=") for word in own):
+        master = loader.load_configuration("config", [*own, *presets], RunMode.MULTIRUN)
+    multirun |= master is not None and master.hydra.mode == RunMode.MULTIRUN
+    params = (master and master.hydra.sweeper.get("params")) or {}
     preset_words, preset_text = repair(f"{key}={value}" for key, value in params.items())
     axes = _axes(loader, preset_words, own) | axes
 
     swept = [key for key, values in axes.items() if len(values) > 1]
-    if swept and not multirun and master.hydra.mode != RunMode.MULTIRUN:
+    if swept and not multirun:
         raise UsageError(f"{swept[0]} has several values. Add -m to sweep over them.")
     if "rounds" in swept:
         raise UsageError("rounds applies to the whole sweep, so it takes one value.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Eager(StageEngine):
     providers = TORCH_PROVIDERS
-    memory_modes = ("normal", "low")
+    memory_modes: ClassVar[tuple[str, ...]] = ("normal", "low")
     options: ClassVar = {"attention": CHOICES, "keep_freed_memory": bool}
 
     @classmethod

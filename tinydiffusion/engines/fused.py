@@ -88,8 +88,11 @@ class Fused(StageEngine):
 
     def _library(self) -> Path:
         compiler = toolchain.find_compiler()
-        key = {"sources": self.cache.fingerprint(toolchain.SOURCES), "hardware": hardware("cpu")}
-        key |= {"compiler": [*compiler, Path(compiler[0]).stat().st_mtime_ns]}
+        key = {
+            "sources": self.cache.fingerprint(toolchain.SOURCES),
+            "compiler": [*compiler, Path(compiler[0]).stat().st_mtime_ns],
+            "hardware": hardware("cpu"),
+        }
 
         def build(folder: Path) -> dict[str, Any]:
             try:

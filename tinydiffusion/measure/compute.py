@@ -56,8 +56,8 @@ def matmul_gflop_per_s(device: str, dtype: torch.dtype) -> float:
 def _gflop(model: StableDiffusion, name: str) -> float:
     """Counting holds no weights and comes after the last reading, so the worker does it itself."""
     stage = model.stages[name]
-    key = {"config": model.checkpoint.config(NETWORK_OF[name]), "sizes": stage.sizes}
-    key |= versions("diffusers", "transformers")
+    config = model.checkpoint.config(NETWORK_OF[name])
+    key = {"config": config, "sizes": stage.sizes, **versions("diffusers", "transformers")}
     cache = Cache(model.cache.root, may_build=True)
     return float(cache.get("shapes", name, key, partial(_count, model, name)).info["gflop"])
 

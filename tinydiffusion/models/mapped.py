@@ -7,7 +7,7 @@ import json
 import math
 import mmap
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,12 @@ def attach(network: nn.Module, files: Sequence[Path], dtype: torch.dtype) -> lis
             raise ValueError(f"{name} is {list(shape)}, and its config gives {list(empty.shape)}.")
         owner, _, attribute = name.rpartition(".")
         layer: Any = network.get_submodule(owner)
-        if attribute == "weight" and isinstance(layer, nn.Linear | nn.Conv2d):
+        large = isinstance(layer, nn.Linear | nn.Conv2d) and attribute == "weight"
+        cls: Any = type(layer)
+        if large:
             del layer.weight
-            layer.__class__, layer.read = _lazy(type(layer)), functools.partial(read, dtype)
+            layer.__class__ = _lazy(cls)
+            vars(layer)["read"] = functools.partial(read, dtype)
         else:  # of an embedding table, only the rows in use become resident
             tensor = read(dtype) if isinstance(layer, nn.Embedding) else read(dtype).clone()
             setattr(layer, attribute, nn.Parameter(tensor, requires_grad=False))
@@ -46,7 +49,7 @@ def _lazy(cls: type) -> type:
     return type(cls.__name__, (cls,), {"weight": property(lambda layer: layer.read())})
 
 
-def _index(file: Path) -> dict[str, tuple[torch.Size, Callable[[torch.dtype], torch.Tensor]]]:
+def _index(file: Path) -> dict[str, tuple[torch.Size, functools.partial[torch.Tensor]]]:
     """The safetensors library maps a file whole, which a board with less memory refuses."""
     size = file.stat().st_size
     with file.open("rb") as stream:

@@ -9,11 +9,7 @@ extern "C" int omp_get_thread_num();  // a Mac has the runtime inside torch, but
 
 namespace {
 
-#ifndef BT
-#define BT 48
-#define BF 64
-#endif
-constexpr idx BLOCK_TILES = BT, BLOCK_FILTERS = BF;
+constexpr idx BLOCK_TILES = 48, BLOCK_FILTERS = 64;  // their sums fill a 512 kB cache
 
 INLINE void transform_filter(vec a, vec b, vec c, vec* to) {
     vec outer = (a + c) * (-1.f / 6), inner = a * (1.f / 24) + c * (1.f / 6);
@@ -191,7 +187,8 @@ void convolve(const Convolution& c) {
     // Each round has a block for every thread, unless that would make the blocks too short to pay
     // for reading the weights. Then threads share a block, and split its filters.
     const idx together = std::clamp<idx>(tiles / (BLOCK_TILES * 2 / 3), 1, c.threads);
-    const idx rounds = std::max<idx>(1, (tiles + together * BLOCK_TILES / 2) / (together * BLOCK_TILES));
+    const idx per_round = together * BLOCK_TILES;
+    const idx rounds = std::max<idx>(1, (tiles + per_round / 2) / per_round);
     const idx block = ceil_div(tiles, rounds * together), sharing = ceil_div(c.threads, together);
     const idx panels = ceil_div(c.filters, PANEL);
     const idx group = even_part(panels, std::min(BLOCK_FILTERS / PANEL, ceil_div(panels, sharing)));
