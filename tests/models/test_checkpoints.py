@@ -195,7 +195,10 @@ def hub(monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        address, template = f"http://127.0.0.1:{server.server_port}", "HUGGINGFACE_CO_URL_TEMPLATE"
+        files = getattr(constants, template).replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, template, files)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
         yield fetched
         server.shutdown()
 
