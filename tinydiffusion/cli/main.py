@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import difflib
 import gc
 import importlib
@@ -69,6 +70,7 @@ class Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(200_000)  # importing MLflow would otherwise spend seconds in collections
+    atexit.register(gc.freeze)  # and the exit another
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if words and words[0] in SUBCOMMANDS:
