@@ -18,6 +18,7 @@ from tinydiffusion.models.sd import NETWORK_OF, StableDiffusion
 LONG_ENOUGH_MS = 15
 SIZES = (256, 512, 1024, 2048, 4096, 8192)
 TRIES = 5
+MAX_WINDOW_MS = 4000
 
 
 def describe_compute(
@@ -27,7 +28,8 @@ def describe_compute(
     cell = model.cell
     # Some runtimes take their tensors on the host and compute where torch cannot follow.
     visible = device != "cpu" or cell.provider == "cpu"
-    best = matmul_gflop_per_s(device, DTYPES[model.precision]) if visible else None
+    window_ms = min(MAX_WINDOW_MS, medians_ms["total"] / 10)
+    best = matmul_gflop_per_s(device, DTYPES[model.precision], window_ms) if visible else None
     stages = {}
     for name in filter(medians_ms.__contains__, model.stages):
         gflop = _gflop(model, name) * (denoiser_calls if name == "unet" else 1)
@@ -36,8 +38,11 @@ def describe_compute(
     return {"matmul_gflop_per_s": best, "matmul_precision": model.precision, "stages": stages}
 
 
-def matmul_gflop_per_s(device: str, dtype: torch.dtype) -> float:
-    """The best of a few square products, at the first size that is long enough to time."""
+def matmul_gflop_per_s(device: str, dtype: torch.dtype, window_ms: float) -> float:
+    """The best of some square products, at the first size that is long enough to time.
+
+    They go on for `window_ms`, since a shared machine can be slow for a whole second.
+    """
 
     def product_ms(matrix: torch.Tensor) -> float:
         clock = Clock.on(device)
@@ -50,6 +55,8 @@ def matmul_gflop_per_s(device: str, dtype: torch.dtype) -> float:
         best_ms = min(product_ms(matrix) for _ in range(TRIES))
         if best_ms > LONG_ENOUGH_MS:
             break
+    for _ in range(int(window_ms / best_ms)):
+        best_ms = min(best_ms, product_ms(matrix))
     return 2 * size**3 / best_ms / 1e6
 
 
