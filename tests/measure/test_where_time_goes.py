@@ -12,7 +12,10 @@ def test_operation_counts_at_full_size(bench, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "config", lambda _, name: architecture("sd15")[name]["config"])
     stages = compute.describe_compute(
-        bench.model("height=512"), "cpu", {"unet": 2000, "vae": 1000, "total": 3000}, denoiser_calls=2
+        bench.model("height=512"),
+        "cpu",
+        {"unet": 2000, "vae": 1000, "total": 3000},
+        denoiser_calls=2,
     )["stages"]
     assert stages["unet"]["gflop_per_s"] == pytest.approx(1607, abs=1)
     assert stages["vae"]["gflop"] == pytest.approx(2515, abs=1)

@@ -181,6 +181,8 @@ def hub(monkeypatch):
                 body = json.dumps(
                     {"id": "acme/tiny", "sha": revision, "siblings": listing}
                 ).encode()
+            elif "acme/bare" in self.path:
+                body = json.dumps({"id": "acme/bare", "sha": revision, "siblings": []}).encode()
             elif "gated" in self.path:
                 status, headers = 401, {"X-Error-Code": "GatedRepo"}
             else:
@@ -196,8 +198,8 @@ def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address, template = f"http://127.0.0.1:{server.server_port}", "HUGGINGFACE_CO_URL_TEMPLATE"
-        files = getattr(constants, template).replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, template, files)
+        url = getattr(constants, template).replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, template, url)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         yield fetched
         server.shutdown()
@@ -218,6 +220,11 @@ def test_a_refused_hub_id_says_what_to_do(cold_bench, hub, hub_id, advice):
     result = cold_bench.run(f"weights={hub_id}")
     assert result.status == "failed"
     assert all(words in result.error for words in (advice, "hf auth login", "weights=random"))
+
+
+def test_a_repository_that_is_no_pipeline_is_not_cached(cold_bench, hub):
+    assert "no model_index.json" in cold_bench.run("weights=acme/bare").error
+    assert not list(cold_bench.cache.glob("weights/*/manifest.json"))
 
 
 def test_an_unreachable_hub_switches_to_nothing_else(cold_bench, monkeypatch):

@@ -52,6 +52,11 @@ def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
             f"Could not download {hub_id} ({first_line(error)}). Check the connection, or set "
             f"HF_ENDPOINT to a mirror. Or: {other_ways}"
         ) from error
+    if "model_index.json" not in names:
+        raise CellFailed(
+            f"{hub_id} is not a diffusers pipeline: it has no model_index.json. If it holds one "
+            ".safetensors file, download that and give its path as weights=."
+        )
     return {"revision": repository.sha}
 
 
