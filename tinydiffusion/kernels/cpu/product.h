@@ -24,6 +24,14 @@ struct Prefetch {
     }
 };
 
+// Left alone, GCC reads a panel from memory again for every row, and the loads set the pace.
+INLINE vec in_register(vec x) {
+#if (defined(__AVX512F__) && LANES == 16) || (defined(__AVX__) && LANES == 8)
+    asm volatile("" : "+v"(x));
+#endif
+    return x;
+}
+
 template <int R, class Start, class Finish, class... Ahead>
 INLINE void product_tile(idx row, const float* a, idx stride, const float* b, idx depth,
                          Start start, Finish finish, Ahead&... ahead) {
@@ -31,10 +39,12 @@ INLINE void product_tile(idx row, const float* a, idx stride, const float* b, id
     UNROLL for (int r = 0; r < R; ++r) start(row + r, sums[r]);
     auto step = [&](idx k) INLINED {
         vec column[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; ++v) column[v] = load(b + k * PANEL + v * LANES);
+        UNROLL for (int v = 0; v < VECTORS; ++v)
+            column[v] = in_register(load(b + k * PANEL + v * LANES));
         UNROLL for (int r = 0; r < R; ++r) {
             vec x = splat(a[r * stride + k]);
-            UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] += x * column[v];
+            UNROLL for (int v = 0; v < VECTORS; ++v)
+                sums[r][v] = in_register(sums[r][v] + x * column[v]);
         }
     };
     idx k = 0;
