@@ -9,7 +9,7 @@ defaults:
   - experiment: null     # a preset sweep; it comes last, so it may set anything above
 
 weights: pretrained      # or random, a hub id, a diffusers folder, a .safetensors file
-precision: auto          # fp32 on a CPU, fp16 on a GPU; or fp32, fp16, bf16, int8
+precision: auto          # fp32 on a CPU, the model's half type on a GPU; or fp32, fp16, bf16, int8
 
 # The work. null takes the model's own value.
 height: null             # height and width beat `resolution`; either alone gives a square
@@ -21,7 +21,26 @@ seed: 0
 prompt: null
 negative_prompt: ""
 prompts_file: null
+lpw: false               # prompts beyond 77 tokens, with (word:1.3), ((word)) and [word] weights
 memory: normal           # low keeps the weights on disk, or on a GPU on the host
+
+# Add-ons.
+init_image: null         # image-to-image
+strength: null           # the share of the steps that it runs; null: the pipeline's default
+controlnet: null         # scribble, a hub id or a folder
+control_image: null      # null: a built-in drawing
+control_scale: 1.0
+lora: null               # .safetensors files, joined with +
+lora_scale: 1.0
+vae: null                # taesd, a hub id or a folder
+safety_checker: false
+refiner: null            # after SDXL: true, a hub id or a folder
+refiner_strength: 0.3
+t5: true                 # SD3 also runs without its largest text encoder
+
+# Lossy: these trade fidelity for speed, and are labelled wherever they show.
+deep_cache: 1            # N runs the whole UNet at every Nth step, and reuses its deep features
+guidance_until: 1.0      # the share of the steps that keep their guidance
 
 # The method.
 part: pipeline           # or unet, attention: time only that

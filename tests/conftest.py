@@ -9,6 +9,7 @@ import tinydiffusion  # noqa: F401  (switches telemetry off before any library l
 from tinydiffusion.measure import nvidia
 from tinydiffusion.models.architectures import TINY
 
+from fake_tensorrt import Cuda
 from helpers import Bench
 
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # no test may reach the real hub
@@ -40,6 +41,25 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_turns(tmp_path_factory):
+    """Otherwise the test processes would wait for each other's cells."""
+    os.environ["TINYDIFFUSION_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    from miniatures import Shelf
+
+    return Shelf(tmp_path_factory.mktemp("miniatures"))
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    pytest.importorskip("tensorrt_rtx_bindings")
+    return Cuda(monkeypatch)
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import ctypes
 import itertools
+import os
 import time
+from pathlib import Path
 from typing import ClassVar
 
 from tinydiffusion.engines.base import StageEngine
@@ -10,7 +12,7 @@ from tinydiffusion.errors import Unsupported
 
 
 class Faulty(StageEngine):
-    providers: ClassVar = {"cpu": "cpu"}
+    providers: ClassVar = {"cpu": "cpu", "cuda": "cpu"}
     options: ClassVar = {"fault": str}
 
     @classmethod
@@ -22,6 +24,20 @@ class Faulty(StageEngine):
                 ctypes.string_at(0)
             case "hang":
                 time.sleep(600)
+            case "no_memory":
+                bytearray(2**60)
+            case "full_disk":
+                Path("/dev/full").write_bytes(b"x")
+            case "no_room":  # for any file, the result among them
+                import resource
+
+                resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+                raise Unsupported("Nobody will read this.")
+            case "meet":  # returns only once workers on two cards have been running at once
+                Path(f"at-{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
+                while len(list(Path().glob("at-*"))) < 2:
+                    time.sleep(0.05)
+                raise Unsupported(f"Met on {os.environ['CUDA_VISIBLE_DEVICES']}.")
             case "unsupported":
                 raise Unsupported("Not on this machine.")
 

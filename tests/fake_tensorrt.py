@@ -117,7 +117,7 @@ class Context:
         return self.stage.output.shape
 
     def update_device_memory_size_for_shapes(self):
-        return {"clip": 1000, "unet": 3000, "vae": 2000}[self.stage.name]
+        return {"clip": 1000, "unet": 3000, "vae": 2000}.get(self.stage.name, 500)
 
     def set_device_memory(self, address, size):
         assert size >= self.update_device_memory_size_for_shapes()

@@ -4,16 +4,18 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from tinydiffusion.cache import Cache
+from tinydiffusion.cli.main import SUBCOMMANDS
 from tinydiffusion.cli.plan import planned
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.measure import worker
-from tinydiffusion.models.sd import StableDiffusion
+from tinydiffusion.models.model import Model
 from tinydiffusion.result import Result
 
 TESTS = Path(__file__).parent
@@ -24,6 +26,14 @@ QUICK = ("steps=3", "warmup=0", "runs=1")
 def cells(*words, multirun=True):
     with planned(words, multirun, CONF) as plan:
         return plan.cells
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
 
 
 def edit_json(path, **changes):
@@ -60,7 +70,7 @@ class Bench:
     def model(self, *words):
         cell = self.cell(*words)
         cell = engine_class(cell.engine_class).resolve(cell, exporting=True)
-        return StableDiffusion(cell, Cache(self.cache, may_build=True))
+        return Model(cell, Cache(self.cache, may_build=True))
 
     def engine(self, *words):
         model = self.model(*words)
@@ -68,11 +78,12 @@ class Bench:
 
     def start(self, *words, **environment):
         path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
-        subcommand = words[:1] if words and words[0] in ("doctor", "export", "ui") else ()
+        subcommand = words[:1] if words and words[0] in SUBCOMMANDS else ()
+        plans = not subcommand or subcommand[0] in ("doctor", "export", "tune")
         common = [f"cache_dir={self.cache}", f"--config-dir={CONF}"]
         arguments = [
             *subcommand,
-            *([] if "ui" in subcommand else common),
+            *(common if plans else []),
             *words[len(subcommand) :],
         ]
         return subprocess.Popen(

@@ -1,9 +1,27 @@
 """Find the fastest way to run a Stable Diffusion model, and check that it is the same picture."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tinydiffusion.api import benchmark, load
+    from tinydiffusion.errors import CellFailed, Unsupported, UsageError
+    from tinydiffusion.loaded import LoadedPipeline
+    from tinydiffusion.result import Result
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "CellFailed",
+    "LoadedPipeline",
+    "Result",
+    "Unsupported",
+    "UsageError",
+    "__version__",
+    "benchmark",
+    "load",
+]
+_HOMES = {"benchmark": "api", "load": "api", "LoadedPipeline": "loaded", "Result": "result"}
 
 # Each library reads its switch on import, so this cannot wait for a function call.
 for _name, _value in {
@@ -16,3 +34,10 @@ for _name, _value in {
     "DO_NOT_TRACK": "1",
 }.items():
     os.environ.setdefault(_name, _value)
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, since the driver must not load torch, nor the worker Hydra."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)

@@ -7,6 +7,7 @@ import hashlib
 import shutil
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -36,6 +37,7 @@ class Cache:
     root: Path
     may_build: bool = False
     on_build: Callable[[str], None] = lambda name: None
+    on_wait: Callable[[str], None] = lambda name: None  # for a builder's lock; "" ends the wait
     used: dict[Path, Entry] = field(default_factory=dict)
     built: list[str] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
@@ -47,6 +49,7 @@ class Cache:
             if not self.may_build:
                 raise NotCached(f"{kind}/{name}")
             path.parent.mkdir(parents=True, exist_ok=True)
+            self.on_wait(f"{kind}/{name}")
             with FileLock(f"{path}.lock"):
                 if damage := _damage(path):  # unless another process built it while we waited
                     if path.exists():
@@ -54,6 +57,7 @@ class Cache:
                     self.on_build(f"{kind}/{name}")
                     _fill(path, key, build)
                     self.built.append(f"{kind}/{name}")
+            self.on_wait("")
         manifest = read_json(path / MANIFEST)
         self.used[path] = Entry(path, manifest["seconds"], manifest["info"])
         return self.used[path]
@@ -77,8 +81,9 @@ class Cache:
         with file.open("rb") as stream:
             value = hashlib.file_digest(stream, "sha256").hexdigest()
         if large:
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            write_json(memo, value)
+            with suppress(OSError):  # a read-only cache still serves
+                memo.parent.mkdir(parents=True, exist_ok=True)
+                write_json(memo, value)
         return value
 
 

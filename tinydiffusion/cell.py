@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.files import digest, read_json, scrub, write_json
+from tinydiffusion.files import anonymous, digest, read_json, write_json
 
 # Where and when a cell runs. These neither identify it nor appear in its result's config.
 _CIRCUMSTANCES = ("cache_dir", "label", "timeout", "round", "engine_class", "native_size")
+# Each is off at its default. The lossy ones trade fidelity for speed.
+LOSSY = ("deep_cache", "guidance_until")
+ADD_ONS = ("lpw", "init_image", "controlnet", "lora", "vae", "safety_checker", "refiner", *LOSSY)
+_PATHS = ("weights", "python", "init_image", "control_image", "controlnet", "vae", "refiner")
 
 
 @dataclass(frozen=True)
@@ -43,19 +49,47 @@ class Cell:
     memory: str = "normal"
     part: str = "pipeline"  # what is timed
     profile: bool = False
+    lpw: bool = False
+    t5: bool = True
+    init_image: str | None = None
+    strength: float | None = None
+    controlnet: str | None = None
+    control_image: str | None = None
+    control_scale: float = 1.0
+    lora: tuple[str, ...] = ()
+    lora_scale: float = 1.0
+    vae: str | None = None
+    safety_checker: bool = False
+    refiner: str | None = None
+    refiner_strength: float = 0.3
+    deep_cache: int = 1
+    guidance_until: float = 1.0
     label: str | None = None
     round: int = 0
 
     @property
-    def guided(self) -> bool:
-        """Whether the denoiser sees each latent twice. The threshold is the stock pipeline's."""
-        return self.guidance > 1
+    def add_ons(self) -> str:
+        """The keys of those that are on."""
+        return ", ".join(name for name in ADD_ONS if getattr(self, name) != DEFAULTS[name])
+
+    @property
+    def lossy(self) -> str:
+        return lossy_options(vars(self))
+
+    def without_add_ons(self) -> Cell:
+        return replace(self, **{name: DEFAULTS[name] for name in (*ADD_ONS, "strength")})
+
+    def guided_steps(self, steps: int) -> int:
+        """How many of the steps that run keep their guidance."""
+        return max(1, math.ceil(round(steps * self.guidance_until, 6)))
 
     @property
     def config(self) -> dict[str, Any]:
         config = {k: v for k, v in asdict(self).items() if k not in _CIRCUMSTANCES}
-        paths = {key: config[key] and scrub(config[key]) for key in ("weights", "python")}
-        return config | paths | {"prompts": list(self.prompts)}
+        paths = {key: config[key] and anonymous(config[key]) for key in _PATHS}
+        return (
+            config | paths | {"prompts": list(self.prompts), "lora": [*map(anonymous, self.lora)]}
+        )
 
     @property
     def id(self) -> str:
@@ -70,5 +104,14 @@ class Cell:
 
     @classmethod
     def load(cls, folder: Path) -> Cell:
-        fields = read_json(folder / "cell.json")
-        return cls(**fields | {"prompts": tuple(fields["prompts"])})
+        stored = read_json(folder / "cell.json")
+        return cls(**stored | {key: tuple(stored.get(key, ())) for key in ("prompts", "lora")})
+
+
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in fields(Cell) if f.default is not MISSING}
+
+
+def lossy_options(config: Mapping[str, Any]) -> str:
+    """Those that are on, as overrides."""
+    on = (name for name in LOSSY if config.get(name, DEFAULTS[name]) != DEFAULTS[name])
+    return " ".join(f"{name}={config[name]:g}" for name in on)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -23,6 +24,17 @@ def unknown(what: str, value: object, choices: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(str(value).lower(), choices, n=2, cutoff=0.4)
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
     return UsageError(f"Unknown {what} '{value}'.{hint} Choose from: {', '.join(choices)}.")
+
+
+def explain_os_error(error: BaseException) -> str | None:
+    """For a full or read-only disk. Libraries written in Rust or C++ pass on only the text."""
+    code, name = getattr(error, "errno", None), getattr(error, "filename", None)
+    where = f" ({name})" if name else ""
+    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left" in str(error):
+        return f"The disk is full{where}. Free some space or change cache_dir, and resume."
+    if code in (errno.EROFS, errno.EACCES, errno.EPERM):
+        return f"A folder is read-only{where}. Allow writing or change cache_dir, and resume."
+    return None
 
 
 def first_line(error: BaseException) -> str:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.errors import UsageError
-from tinydiffusion.files import read_json, scrub, write_json
+from tinydiffusion.errors import UsageError, first_line
+from tinydiffusion.files import anonymous, digest, write_json
 
 FORMAT = 1
+MAX_FILE_MB = 256
+REFERENCE = "reference.png"  # the stock pipeline's picture, beside the result
 STAGES = ("prep", "clip", "unet", "vae", "serving")
+# With those that only some pipelines have, in running order.
+ALL_STAGES = ("prep", "clip", "encode", "controlnet", "unet", "refiner", "vae", "serving", "safety")
 Status = Literal["ok", "failed", "unsupported"]
 
 
@@ -23,12 +28,17 @@ class Result:
     format: int = FORMAT
     status: Status
     error: str | None = None
+    transient: bool = False  # it failed for an outside reason, so `resume` runs it again
+    external: str | None = None  # the layout of another tool's file that it was read from
     cell_id: str
     round: int
-    finished_at: str = field(default_factory=lambda: datetime.now(UTC).isoformat("T", "seconds"))
+    finished_at: str | None = field(
+        default_factory=lambda: datetime.now(UTC).isoformat("T", "milliseconds")
+    )
     config: dict[str, Any]
     warnings: list[str] = field(default_factory=list)
     prompt_truncated: bool | None = None
+    flagged_images: list[int] | None = None
     denoiser_calls: int | None = None
     samples_ms: dict[str, list[float]] = field(default_factory=dict)
     loop_samples_ms: dict[str, list[float]] = field(default_factory=dict)
@@ -48,11 +58,27 @@ class Result:
     @classmethod
     def without_timings(cls, cell: Cell, status: Status, error: str, **known: Any) -> Result:
         known.setdefault("config", cell.config)
-        return cls(status=status, error=scrub(error), cell_id=cell.id, round=cell.round, **known)
+        return cls(
+            status=status, error=anonymous(error), cell_id=cell.id, round=cell.round, **known
+        )
 
     @property
     def random_weights(self) -> bool:
         return bool(self.config["weights"] == "random")
+
+    @property
+    def peak_gpu_mb(self) -> float | None:
+        peak: float | None = self.memory.get("gpu", {}).get("peak_mb")
+        return peak
+
+    @property
+    def id(self) -> str:
+        """The same for every copy of this measurement, and for no other."""
+        outcome = [self.status, self.error, self.samples_ms, self.stats_ms]
+        return digest([self.cell_id, self.round, self.machine.get("id"), self.finished_at, outcome])
+
+    def with_config(self, **changes: Any) -> Result:
+        return replace(self, config=self.config | changes)
 
     def median_ms(self, name: str) -> float | None:
         return self.stats_ms.get(name, {}).get("median")
@@ -62,13 +88,49 @@ class Result:
 
     @classmethod
     def load(cls, folder: Path) -> Result:
-        stored = read_json(folder / "result.json")
-        if stored["format"] > FORMAT:
+        file = folder / "result.json"
+        try:
+            if file.stat().st_size > MAX_FILE_MB * 2**20:
+                raise ValueError(f"it is over {MAX_FILE_MB} MB")
+            stored = json.loads(file.read_bytes(), parse_constant=_refuse)
+            check_format(stored["format"], folder)
+            result = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+            result._check()
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
-                f"{folder} holds a result of format {stored['format']}, and this version reads up "
-                f"to {FORMAT}. Upgrade tinydiffusion."
+                f"{file} is not a whole result ({type(error).__name__}: {first_line(error)}). "
+                "Copy it again, or remove its folder."
+            ) from error
+        return result
+
+    def _check(self) -> None:
+        """What every reader relies on. A file may come from anywhere."""
+        named = [self.cell_id, *(self.config[key] for key in ("model", "engine", "weights"))]
+        texts = [*named, *self.config["prompts"], *self.warnings]
+        times = [ms for samples in self.samples_ms.values() for ms in samples]
+        times += [stats["median"] or 0 for stats in self.stats_ms.values()]
+        if not (
+            self.status in ("ok", "failed", "unsupported")
+            and all(isinstance(text, str) for text in texts)
+            and all(
+                isinstance(d, dict) for d in (self.config["options"], self.machine, self.memory)
             )
-        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+            and all(number >= 0 for number in (self.round, self.peak_rss_mb or 0, *times))
+            and (self.status != "ok" or self.median_ms("total"))
+        ):
+            raise ValueError("a field has an impossible value")
+
+
+def check_format(number: int, folder: Path) -> None:
+    if number > FORMAT:
+        raise UsageError(
+            f"{folder} holds a result of format {number}, and this version reads up to {FORMAT}. "
+            "Upgrade tinydiffusion."
+        )
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"it holds {constant}")
 
 
 def summarise(samples: Sequence[float]) -> dict[str, float | None]:

@@ -1,13 +1,6 @@
 import pytest
 
-from fake_tensorrt import Cuda
 from helpers import edit_json
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    pytest.importorskip("tensorrt_rtx_bindings")
-    return Cuda(monkeypatch)
 
 
 @pytest.fixture

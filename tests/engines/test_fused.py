@@ -67,7 +67,6 @@ def test_what_does_not_change_is_computed_once(bench):
     inputs, module = seeded_inputs(stage, 0), stage.load()
     stock = flop(module, inputs)
     blocks.fuse(module, Portable())
-    blocks.share_between_twins(module)
     call = FusedCall(stage, module)
     first, later = flop(call, inputs), flop(call, inputs)
     assert later < first < stock

@@ -85,7 +85,6 @@ def test_the_unet_on_our_kernels(bench):
     falling = iter(range(0, -100, -1))  # the last candidate, which is ours, is then the fastest
     kernels = Gpu(timer=lambda call: next(falling))
     blocks.fuse(fused, kernels)
-    blocks.share_between_twins(fused)
     for layer in blocks.products(fused).values():
         layer.keep_weights()
     assert error(FusedCall(stage, fused.to(DEVICE))(*inputs), expected) < 1e-4

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tinydiffusion.measure.clock import Clock
-from tinydiffusion.models.loop import text_to_image
+from tinydiffusion.models.loop import join_stages
 
 
 class Device:
@@ -35,7 +35,7 @@ def test_work_that_finishes_later_lands_in_its_own_stage(bench, events):
     costs = {"clip": 0.007, "unet": 0.010, "vae": 0.050}
     stages = {name: device.stage(s.output, costs[name]) for name, s in model.stages.items()}
     clock = Clock(device.wait, device.event if events else None, lambda: device.time_s)
-    text_to_image(model, stages, "cpu").generate("", clock)
+    join_stages(model, stages, "cpu").generate("", clock)
 
     expected = {"prep": 0, "clip": 7, "unet": 40, "vae": 50, "serving": 0}
     assert clock.stages_ms == pytest.approx(expected)

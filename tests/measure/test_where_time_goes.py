@@ -15,7 +15,7 @@ def test_operation_counts_at_full_size(bench, monkeypatch):
         bench.model("height=512"),
         "cpu",
         {"unet": 2000, "vae": 1000, "total": 3000},
-        denoiser_calls=2,
+        {"unet": 2},
     )["stages"]
     assert stages["unet"]["gflop_per_s"] == pytest.approx(1607, abs=1)
     assert stages["vae"]["gflop"] == pytest.approx(2515, abs=1)

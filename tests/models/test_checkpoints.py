@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from tinydiffusion.errors import UsageError
 from tinydiffusion.models.architectures import TINY
 
 from helpers import edit_json
@@ -146,9 +147,10 @@ def test_missing_weights_are_not_filled_with_noise(bench, tiny_copy, file):
     assert "lacks 1 weights" in bench.run(f"weights={tiny_copy}").error
 
 
-def test_another_kind_of_pipeline_is_unsupported(bench, tiny_copy):
-    edit_json(tiny_copy / "model_index.json", _class_name="FluxPipeline")
-    assert bench.run(f"weights={tiny_copy}").status == "unsupported"
+def test_another_kind_of_pipeline_is_refused(bench, tiny_copy):
+    edit_json(tiny_copy / "model_index.json", _class_name="KandinskyPipeline")
+    with pytest.raises(UsageError, match="KandinskyPipeline"):
+        bench.run(f"weights={tiny_copy}")
 
 
 def test_a_pickle_is_never_opened(bench, tiny_copy, tmp_path):

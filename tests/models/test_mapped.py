@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.models import networks
-from tinydiffusion.models.architectures import TINY
+from tinydiffusion.models.architectures import TINY, architecture
 
 FILE = "diffusion_pytorch_model.safetensors"
 
@@ -17,7 +17,7 @@ def test_a_weight_is_mapped_only_while_it_is_held(tiny_copy):
     def mapped():
         return any(str(tiny_copy) in one.path for one in psutil.Process().memory_maps())
 
-    unet = networks.load("unet", tiny_copy / "unet", "fp32", mapped=True)
+    unet = networks.load(architecture("tiny")["unet"], tiny_copy / "unet", "fp32", mapped=True)
     assert not mapped()
     weight = unet.conv_in.weight
     assert mapped() and torch.equal(weight, load_file(TINY / "unet" / FILE)["conv_in.weight"])
@@ -32,7 +32,10 @@ def test_half_weights_under_the_names_of_old_vaes(tiny_copy):
         weights = {key.replace(new, name): tensor for key, tensor in weights.items()}
     save_file(weights, tiny_copy / "vae" / FILE)
     latents = torch.randn(1, 4, 4, 4)
-    whole, mapped = (networks.load("vae", tiny_copy / "vae", "fp32", m) for m in (False, True))
+    whole, mapped = (
+        networks.load(architecture("tiny")["vae"], tiny_copy / "vae", "fp32", m)
+        for m in (False, True)
+    )
     torch.testing.assert_close(mapped.decode(latents).sample, whole.decode(latents).sample)
 
 
@@ -41,4 +44,4 @@ def test_a_damaged_file_is_named(tiny_copy, keep, cause):
     file = tiny_copy / "unet" / FILE
     file.write_bytes(file.read_bytes()[:keep])
     with pytest.raises(CellFailed, match=cause):
-        networks.load("unet", file.parent, "fp32", mapped=True)
+        networks.load(architecture("tiny")["unet"], file.parent, "fp32", mapped=True)

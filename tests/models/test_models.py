@@ -6,7 +6,7 @@ import torch
 
 from tinydiffusion.cli.prompts import BUILT_IN
 from tinydiffusion.models.architectures import TINY, architecture, construct
-from tinydiffusion.models.loop import Untimed, text_to_image
+from tinydiffusion.models.loop import Untimed, join_stages
 from tinydiffusion.models.schedulers import CLASSES, make_scheduler
 
 from helpers import TESTS
@@ -33,7 +33,7 @@ def share_right(bench, weights, captions):
     right = []
     for seed, caption in captions:
         (image,) = (
-            text_to_image(model.at(seed=seed), stages, "cpu").generate(caption, Untimed()).images
+            join_stages(model.at(seed=seed), stages, "cpu").generate(caption, Untimed()).images
         )
         scene = judge(np.asarray(image))
         right.append(scene is not None and scene.caption == caption)
@@ -70,8 +70,8 @@ def test_random_weights_are_seeded_and_written_once(bench, cold_bench):
 
 
 def test_the_built_in_prompts_fit_the_byte_level_tokenizer(bench):
-    ids = bench.model("weights=random").tokenizer()(list(BUILT_IN)).input_ids
-    assert len(set(BUILT_IN)) == 10 and max(map(len, ids)) <= 77
+    tokens = bench.model("weights=random").encoders["clip"].tokens
+    assert len(set(BUILT_IN)) == 10 and max(map(tokens.count, BUILT_IN)) <= 75
 
 
 def scheduler_for(model, name):

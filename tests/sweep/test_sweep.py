@@ -5,7 +5,6 @@ import json
 import signal
 import socket
 import sys
-import time
 import urllib.request
 
 import psutil
@@ -14,20 +13,12 @@ import pytest
 from tinydiffusion.measure import nvidia
 from tinydiffusion.result import STAGES
 
-from helpers import QUICK
+from helpers import QUICK, wait_for
 
 
 def read_csv(path):
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return value
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="ctypes catches access violations there")
@@ -47,6 +38,9 @@ def test_a_sweep_survives_its_cells_and_reaches_mlflow(bench, tmp_path):
     client, (parent,), children = bench.mlflow()
     assert parent.info.status == "FAILED"
     assert [run.info.status for run in children] == ["FINISHED", "FAILED", "FAILED", "FINISHED"]
+    assert "report/report.html" in [
+        f.path for f in client.list_artifacts(parent.info.run_id, "report")
+    ]
     assert not children[1].data.metrics
     run = children[3]
     for stage in (*STAGES, "totalcom", "total"):
@@ -125,7 +119,7 @@ def test_a_launcher_plugin_runs_the_cells(bench, tmp_path):
     words = ("engine=faulty", "engine.fault=unsupported,raise", "hydra/launcher=joblib", "-m")
     bench.command(*words, "hydra.launcher.n_jobs=2", "tracking.enabled=false")
     assert [result.status for result in bench.results()] == ["unsupported", "failed"]
-    assert len(list(tmp_path.glob("outputs/*/launcher/[01]"))) == 2
+    assert len(list(tmp_path.glob("outputs/*/launcher/*/[01]"))) == 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from tinydiffusion.cell import lossy_options
 from tinydiffusion.files import publish
 from tinydiffusion.result import Result
 
@@ -18,6 +19,8 @@ from tinydiffusion.result import Result
 def parameters(result: Result) -> dict[str, Any]:
     config = dict(result.config)
     config["prompts"] = json.dumps(config["prompts"], ensure_ascii=False)
+    config["lora"] = "+".join(config.get("lora", ())) or None
+    config |= {"lossy": lossy_options(config) or None, "external": result.external}
     config |= {f"engine.{key}": value for key, value in config.pop("options").items()}
     return {key: value for key, value in config.items() if value is not None} | {
         "round": result.round
@@ -33,7 +36,7 @@ def metrics(result: Result) -> dict[str, float]:
         "images_per_s": result.images_per_s,
         "denoiser_calls": result.denoiser_calls,
         "peak_rss_mb": result.peak_rss_mb,
-        "peak_gpu_mb": result.memory.get("gpu", {}).get("peak_mb"),
+        "peak_gpu_mb": result.peak_gpu_mb,
         "gpu_energy_j": result.gpu_energy_j,
         "psnr_db": fidelity.get("psnr_db"),
         "ssim": fidelity.get("ssim"),
@@ -47,7 +50,7 @@ def metrics(result: Result) -> dict[str, float]:
         values |= {f"{kind}_{k}": v for k, v in peaks.items() if k not in ("peak_mb", "scope")}
     for name, stats in result.stats_ms.items():
         values |= {
-            f"{name}_{statistic}_ms": stats[statistic] for statistic in ("mean", "std", "p90")
+            f"{name}_{statistic}_ms": stats.get(statistic) for statistic in ("mean", "std", "p90")
         }
     return {key: value for key, value in values.items() if value is not None}
 
@@ -68,15 +71,16 @@ def csv_row(sweep: str, folder: str, result: Result) -> dict[str, Any]:
     }
 
 
-def append_csv(path: Path, row: dict[str, Any], warn: Callable[[str], None]) -> None:
-    """Rewrites the file, since a new row may bring new columns."""
+def merge_csv(path: Path, new: Sequence[dict[str, Any]], warn: Callable[[str], None]) -> None:
+    """Rewrites the file, since rows may bring new columns. A cell's row replaces its old one."""
     try:
         with FileLock(path.with_name(f".{path.name}.lock")):
-            rows = [*_read_csv(path), {key: _inert(value) for key, value in row.items()}]
+            safe = [{key: inert(value) for key, value in row.items()} for row in new]
+            rows = {(row["sweep"], row.get("cell")): row for row in [*_read_csv(path), *safe]}
             text = io.StringIO()
-            writer = csv.DictWriter(text, list(dict.fromkeys(key for r in rows for key in r)))
+            writer = csv.DictWriter(text, list(dict.fromkeys(k for r in rows.values() for k in r)))
             writer.writeheader()
-            writer.writerows(rows)
+            writer.writerows(rows.values())
             publish(path, text.getvalue().encode("utf-8", "replace"))
     except (OSError, ValueError, csv.Error) as error:
         warn(f"warning: {path} was left as it is ({error}). The cell's result.json has everything.")
@@ -93,7 +97,7 @@ def _read_csv(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if formula else value

@@ -1,7 +1,8 @@
-"""The table that closes a sweep."""
+"""The table of a sweep's cells, for the terminal and the report."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,112 +10,145 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tinydiffusion.result import Result
+from tinydiffusion.analysis.groups import Group
+from tinydiffusion.analysis.intervals import Ratio
+from tinydiffusion.result import ALL_STAGES
 
-# Cells that agree on these make the same pictures, so their times can be compared.
-_WORK = (
-    "model",
-    "weights",
-    "scheduler",
-    "height",
-    "width",
-    "steps",
-    "guidance",
-    "batch_size",
-    "part",
-)
-Row = tuple[str, Result]
+_SHOWN_STAGES = [stage for stage in ALL_STAGES if stage not in ("prep", "serving")]
 
 
-def speed_ups(results: Sequence[Result]) -> list[float | None]:
-    """Against the first `diffusers` cell with the same work, or else the first that has it."""
-    ratios: list[float | None] = []
-    for result in results:
-        peers = [
-            other
-            for other in results
-            if other.status == "ok"
-            and other.round == result.round
-            and all(other.config[key] == result.config[key] for key in _WORK)
-        ]
-        baseline = min(peers, key=lambda r: r.config["engine"] != "diffusers", default=result)
-        before, after = baseline.median_ms("total"), result.median_ms("total")
-        ratios.append(before / after if before and after and len(peers) > 1 else None)
-    return ratios
-
-
-def print_table(console: Console, rows: Sequence[Row]) -> None:
-    if any(result.status == "ok" for _, result in rows):
-        table = _table(rows)
-        # Rich would cut numbers short to fit, and a wrapped line is the lesser evil.
-        table.width = console.measure(table, options=console.options.update_width(1000)).maximum
-        console.print(table, crop=False, width=None)
-    for note in _notes(rows):
+def print_table(console: Console, groups: Sequence[Group]) -> None:
+    if any(group.done for group in groups):
+        print_rows(console, *cell_rows(groups))
+    for note in [*notes(groups), *(f"warning: {text}" for text in warnings(groups))]:
         console.print(note, soft_wrap=True)
+    if any(group.done for group in groups):  # otherwise the causes are still on the screen
+        for label, status, error in failures(groups):
+            console.print(f"{label}: {status}: {error}", soft_wrap=True)
 
 
-def _table(rows: Sequence[Row]) -> Table:
-    results = [result for _, result in rows if result.status == "ok"]
-    attention = (r.loop_samples_ms for r in results if r.config["part"] == "attention")
-    blocks = dict.fromkeys(name for names in attention for name in names)
-    columns: dict[str, Callable[[Result], str]] = {
-        "ran on": lambda r: f"{r.config['provider']} {r.config['precision']}",
-        "CLIP\nms": partial(_median, "clip"),
-        "UNET\nms": partial(_median, "unet"),
-        "VAE\nms": partial(_median, "vae"),
-        **{f"{name.replace('_', chr(10))}\nms": partial(_median, name) for name in blocks},
-        "TOTAL\nms": partial(_median, "total"),
-        "it/s": lambda r: _number(r.unet_it_per_s),
-        "RSS\nMB": lambda r: _number(r.peak_rss_mb),
-        "GPU\nMB": _gpu_memory,
-        "PSNR\ndB": lambda r: _number((r.fidelity or {}).get("psnr_db")),
-    }
-    columns = {name: f for name, f in columns.items() if set(map(f, results)) != {"-"}}
-    if len(set(map(columns["ran on"], results))) == 1:
-        del columns["ran on"]
-    table = Table("cell", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
-    for header in (*columns, "speed\n-up"):
+def print_rows(console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(headers[0], box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
+    for header in headers[1:]:
         table.add_column(header, justify="right")
-    for (label, result), ratio in zip(rows, speed_ups([result for _, result in rows]), strict=True):
-        if result.status == "ok":
-            values = [column(result) for column in columns.values()]
-            table.add_row(label, *values, "-" if ratio is None else f"{ratio:.2f}x")
-        else:
-            table.add_row(label, result.status, style="dim")
-    return table
+    for row in rows:
+        table.add_row(*row)
+    # Rich would cut numbers short to fit, and a wrapped line is the lesser evil.
+    table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+    console.print(table, crop=False, width=None)
 
 
-def _notes(rows: Sequence[Row]) -> list[str]:
-    results = [result for _, result in rows]
-    done = [result for result in results if result.status == "ok"]
-    notes = []
+def cell_rows(groups: Sequence[Group]) -> tuple[list[str], list[list[str]]]:
+    done = [group for group in groups if group.done]
+    attention = (g.done[0].loop_samples_ms for g in done if g.config.get("part") == "attention")
+    timed = [*_SHOWN_STAGES, *dict.fromkeys(name for names in attention for name in names), "total"]
+    columns: dict[str, Callable[[Group], str]] = {
+        "ran on": _place,
+        **{f"{_heading(name)}\nms": partial(_median, name) for name in timed},
+        "it/s": lambda group: number(group.median(lambda r: r.unet_it_per_s)),
+        "RSS\nMB": lambda group: number(group.median(lambda r: r.peak_rss_mb)),
+        "GPU\nMB": _gpu_memory,
+        "PSNR\ndB": lambda group: number(group.psnr_db),
+        "speed-up\n(95%)": lambda g: "baseline" if g.baseline is g else ratio_text(g.speed_up),
+    }
+    values = {name: [column(group) for group in done] for name, column in columns.items()}
+    values = {name: column for name, column in values.items() if set(column) != {"-"}}
+    if len(set(values.get("ran on", ()))) == 1:
+        del values["ran on"]
+    filled = iter(zip(*values.values(), strict=True))
+    rows = [
+        [group.label, *(next(filled) if group.done else [group.first.result.status])]
+        for group in groups
+    ]
+    return ["cell", *values], [row + [""] * (len(values) + 1 - len(row)) for row in rows]
+
+
+def notes(groups: Sequence[Group]) -> list[str]:
+    done = [group for group in groups if group.done]
+    results = [result for group in done for result in group.done]
+    ratios = [group.speed_up for group in done if group.speed_up]
+    found = []
     if done:
-        places = dict.fromkeys(f"{r.config['provider']} {r.config['precision']}" for r in done)
-        notes.append(f"Medians of the timed runs, on {', '.join(places)}.")
-    if any(speed_ups(results)):
-        stock = any(result.config["engine"] == "diffusers" for result in done)
+        found.append(
+            f"Medians of the timed runs, on {', '.join(dict.fromkeys(map(_place, done)))}."
+        )
+    if ratios:
+        stock = any(group.config["engine"] == "diffusers" for group in done)
         baseline = "diffusers" if stock else "the first cell"
-        notes.append(f"Speed-up is of TOTAL, against {baseline} with the same work.")
-    if any(result.random_weights for result in done):
-        notes.append("Random weights: times and memory hold, but the pictures are noise.")
-    if any(result.memory.get("gpu", {}).get("scope") == "device" for result in done):
-        notes.append("* is the whole device's memory, other programs' included.")
-    notes += [f"warning: {w}" for w in dict.fromkeys(w for r in results for w in r.warnings)]
-    if done:  # otherwise the causes are still on the screen
-        notes += [f"{label}: {r.status}: {r.error}" for label, r in rows if r.status != "ok"]
-    return notes
+        found.append(f"Speed-up is of TOTAL, against {baseline} with the same work.")
+    found += interval_notes(ratios)
+    if any(result.random_weights for result in results):
+        found.append("Random weights: times and memory hold, but the pictures are noise.")
+    if any(group.lossy for group in done):
+        found.append("A lossy cell skips part of the work, and its picture differs: see its PSNR.")
+    if any(result.external for result in results):
+        found.append("External cells were measured by other tools, and are not verified.")
+    if any(result.memory.get("gpu", {}).get("scope") == "device" for result in results):
+        found.append("* is the whole device's memory, other programs' included.")
+    return found
 
 
-def _median(name: str, result: Result) -> str:
-    return _number(result.median_ms(name))
+def interval_notes(ratios: Sequence[Ratio]) -> list[str]:
+    found = []
+    if any(ratio.one_process and ratio.low for ratio in ratios):
+        found.append(
+            "With one round, an interval covers one process only. rounds=6 adds drift and the "
+            "spread between processes."
+        )
+    if any(ratio.low is None for ratio in ratios):
+        found.append("A ratio without an interval rests on a single sample, and proves nothing.")
+    return found
 
 
-def _gpu_memory(result: Result) -> str:
-    gpu = result.memory.get("gpu", {})
-    return _number(gpu.get("peak_mb")) + "*" * (gpu.get("scope") == "device")
+def warnings(groups: Sequence[Group]) -> list[str]:
+    """Each once, with the cells that it is about unless that is all of them."""
+    about = defaultdict(list)
+    for group in groups:
+        for text in group.warnings:
+            about[text].append(group.label)
+    found = []
+    for text, labels in about.items():
+        more = f" and {len(labels) - 3} more" if len(labels) > 3 else ""
+        everywhere = len(labels) >= sum(bool(group.done) for group in groups)
+        found.append(text if everywhere else f"{', '.join(labels[:3])}{more}: {text}")
+    return found
 
 
-def _number(value: float | None) -> str:
+def failures(groups: Sequence[Group]) -> list[tuple[str, str, str]]:
+    results = ((group.label, member.result) for group in groups for member in group.members)
+    return list(
+        dict.fromkeys((label, r.status, str(r.error)) for label, r in results if r.status != "ok")
+    )
+
+
+def ratio_text(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return "-"
+    if ratio.low is None or ratio.high is None:
+        return f"{ratio.value:.2f}x"
+    tie = "tie: " * (ratio.verdict == "tie")
+    return f"{tie}{ratio.value:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})"
+
+
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _heading(name: str) -> str:
+    return name.replace("_", "\n") if "_" in name else name.upper()
+
+
+def _place(group: Group) -> str:
+    words = (group.config.get(key) for key in ("provider", "precision"))
+    return " ".join(filter(None, words)) or "an unnamed device"
+
+
+def _median(name: str, group: Group) -> str:
+    return number(group.median_ms(name))
+
+
+def _gpu_memory(group: Group) -> str:
+    whole_device = group.done[0].memory.get("gpu", {}).get("scope") == "device"
+    return number(group.median(lambda result: result.peak_gpu_mb)) + "*" * whole_device

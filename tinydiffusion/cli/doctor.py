@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
 from tinydiffusion.cell import Cell
@@ -18,6 +17,7 @@ from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import scrub
 from tinydiffusion.measure.machine import describe_machine
 from tinydiffusion.sweep.process import run_cell
+from tinydiffusion.sweep.runner import plain_console
 
 _ABOUT = """\
 Try every engine on every provider: first a probe, then a verified picture from the tiny model.
@@ -34,7 +34,7 @@ def main(words: Sequence[str]) -> int:
     with planned([*trial, *args.overrides], True, args.config_dir) as plan:
         cells = plan.cells
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = plain_console()
     machine = describe_machine(None)
     console.print(f"{machine['cpu']}, {machine['ram_mb']:,} MB, {machine['os']}")
     console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))

@@ -61,7 +61,7 @@ def _export(cell: Cell, label: str, target: Path) -> bool:
         cell.save(work)
         ending = run_worker(work, show, f"--export={draft}")
         answered = (work / PREPARED).exists()
-        answer: dict[str, Any] = read_json(work / PREPARED) if answered else {"error": ending}
+        answer: dict[str, Any] = read_json(work / PREPARED) if answered else {"error": ending.cause}
         if "error" in answer:
             status = answer.get("status", "failed")
             print(f"{label}: {status}: {scrub(answer['error'])}", file=sys.stderr)

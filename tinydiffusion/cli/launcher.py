@@ -1,7 +1,10 @@
-"""Hands planned cells to a Hydra launcher plugin, such as `hydra/launcher=joblib`."""
+"""Hands planned cells to a Hydra launcher plugin, such as `hydra/launcher=slurm`."""
 
 from __future__ import annotations
 
+import shutil
+import subprocess
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,27 +17,53 @@ from omegaconf import DictConfig
 
 from tinydiffusion.cli.overrides import quote
 from tinydiffusion.cli.plan import Plan
+from tinydiffusion.errors import UsageError, first_line
+from tinydiffusion.sweep.folder import stamp
 from tinydiffusion.sweep.process import run_cell
+from tinydiffusion.sweep.runner import Launcher
 
 
-def has_plugin_launcher(plan: Plan) -> bool:
-    return plan.hydra is not None and "BasicLauncher" not in plan.hydra.hydra.launcher._target_
+def plugin_launcher(plan: Plan) -> Launcher | None:
+    target = plan.hydra.hydra.launcher._target_ if plan.hydra else "BasicLauncher"
+    if "SlurmLauncher" in target and not shutil.which("sbatch"):
+        raise UsageError("There is no sbatch here. Start the sweep on the cluster's login node.")
+    return None if "BasicLauncher" in target else partial(_launch, plan, "SlurmLauncher" in target)
 
 
-def launch(plan: Plan, folders: Sequence[Path]) -> None:
+def _launch(plan: Plan, slurm: bool, folders: Sequence[Path]) -> str:
     """The jobs only write result files. The driver publishes them afterwards."""
     config = plan.hydra
     assert config is not None
-    config.hydra.sweep.dir = str(folders[0].parent / "launcher")
+    place = folders[0].parent / "launcher" / stamp()
+    config.hydra.sweep.dir = str(place)
     HydraConfig.instance().set_config(config)
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=HydraContext(plan.loader, Callbacks(config)),
         task_function=partial(_job, tuple(folders)),
         config=config,
     )
-    # Each job composes its config anew, and would otherwise write under multirun/.
-    place = [f"hydra.sweep.dir={quote(config.hydra.sweep.dir)}", "hydra.output_subdir=null"]
-    launcher.launch([[*point, *place] for point in plan.overrides], initial_job_idx=0)
+    # A job reads its cell from the folder. It composes a config too, and must not write multirun/.
+    overrides = [f"hydra.sweep.dir={quote(str(place))}", "hydra.output_subdir=null"]
+    problem = "no error"
+    try:
+        try:
+            launcher.launch([overrides] * len(folders), initial_job_idx=0)
+        except Exception as error:  # submitit raises at the first lost job, while the others go on
+            problem = first_line(error)
+            while slurm and _slurm(["squeue", "--noheader", "--jobs"], place):
+                time.sleep(2)
+    except KeyboardInterrupt:
+        if slurm:
+            _slurm(["scancel"], place)
+        raise
+    return f"The launcher's job left no result ({problem}). Its logs are under {place}."
+
+
+def _slurm(command: list[str], place: Path) -> str:
+    """Runs the command on each array of jobs that was submitted from `place`."""
+    arrays = {path.name.partition("_")[0] for path in place.glob(".submitit/[0-9]*")}
+    answers = (subprocess.run([*command, job], capture_output=True, text=True) for job in arrays)
+    return "".join(answer.stdout.strip() for answer in answers)
 
 
 def _job(folders: Sequence[Path], config: DictConfig) -> None:

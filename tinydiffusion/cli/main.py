@@ -7,11 +7,11 @@ import atexit
 import difflib
 import gc
 import importlib
+import keyword
 import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,12 +23,18 @@ SUBCOMMANDS = {
     "doctor": "list the engines and providers that work on this machine",
     "export": "write a model's ONNX files or engines to a folder",
     "ui": "open MLflow on the latest sweep",
+    "report": "write one page of tables, plots and pictures for any sweeps",
+    "compare": "say what changed between two sweeps, and how sure that is",
+    "import": "bring in results from other machines and tools",
+    "tune": "search for the fastest settings, and write them to a config file",
+    "resume": "run what an interrupted sweep still lacks",
 }
 _HELP = """\
 examples:
   tinydiffusion -m engine=torch,ort height=64,128
   tinydiffusion model=sd21 weights=random height=512 steps=2 -m engine=diffusers,ort
   tinydiffusion model=sd15 prompt="a lighthouse, oil painting" provider=cuda
+  tinydiffusion best.yaml
 
 subcommands:
 {subcommands}
@@ -40,7 +46,11 @@ other keys:
   weights     pretrained, random, a hub id, a diffusers folder, a .safetensors file
   precision   auto, fp32, fp16, bf16, int8
   work        height, width, steps, guidance, batch_size, seed, prompt, negative_prompt,
-              prompts_file, memory, scheduler.accelerated
+              prompts_file, lpw, memory, scheduler.accelerated
+  add-ons     init_image, strength, controlnet, control_image, control_scale, lora, lora_scale,
+              vae, safety_checker, refiner, refiner_strength, t5
+  lossy       deep_cache, guidance_until
+  cluster     hydra/launcher=slurm
   method      warmup, runs, rounds, threads, verify, timeout, part, profile
   places      tracking.uri, tracking.enabled, tracking.experiment, cache_dir, label
 
@@ -63,6 +73,9 @@ class Parser(argparse.ArgumentParser):
             "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with more group files"
         )
 
+    def add_store(self) -> None:
+        self.add_argument("--uri", help="the tracking store, if it is not the usual one")
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 
@@ -74,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if words and words[0] in SUBCOMMANDS:
-            return int(importlib.import_module(f"tinydiffusion.cli.{words[0]}").main(words[1:]))
+            return _subcommand(words[0], words[1:])
         if words and (near := difflib.get_close_matches(words[0], SUBCOMMANDS, n=1, cutoff=0.75)):
             raise UsageError(f"Unknown subcommand '{words[0]}'. Did you mean {near[0]}?")
         return _sweep(words)
@@ -82,14 +95,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {scrub(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print("Interrupted. Finished cells are kept under outputs/.", file=sys.stderr)
+        print(
+            "Interrupted. Finished cells are kept; `tinydiffusion resume` runs the rest.",
+            file=sys.stderr,
+        )
         return 1
+
+
+def _subcommand(name: str, words: list[str]) -> int:
+    if name not in ("resume", "import", "tune") and not {"-h", "--help"} & set(words):
+        from tinydiffusion.sweep import runner  # those three do this themselves, with their store
+
+        runner.close_abandoned(None, runner.plain_console(stderr=True))
+    module = importlib.import_module(f"tinydiffusion.cli.{name}{'_' * keyword.iskeyword(name)}")
+    return int(module.main(words))
 
 
 def _sweep(words: list[str]) -> int:
     import yaml
 
-    from tinydiffusion.cli.launcher import has_plugin_launcher, launch
     from tinydiffusion.cli.plan import planned
 
     parser = Parser(description="What is the fastest way to run this Stable Diffusion model here?")
@@ -103,13 +127,9 @@ def _sweep(words: list[str]) -> int:
             configs = [asdict(settings) for settings in plan.settings]
             print(scrub(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True)), end="")
             return 0
-        from tinydiffusion.sweep.runner import run_sweep
-        from tinydiffusion.sweep.tracking import Store
+        from tinydiffusion.cli.start import start_sweep
 
-        tracking = plan.settings[0].tracking
-        store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
-        launcher = partial(launch, plan) if has_plugin_launcher(plan) else None
-        return run_sweep(plan.cells, words, store, launcher)
+        return 0 if start_sweep(plan, words).good else 1
 
 
 def _epilog() -> str:

@@ -21,7 +21,10 @@ VERBATIM = (
 )
 # These may be swept, so each alternative is quoted: a path holds any character, and a group's
 # option cannot be an integer.
-QUOTED = ("weights", "prompts_file", "engine.python", "resolution")
+QUOTED = (
+    *("weights", "prompts_file", "engine.python", "resolution", "init_image", "control_image"),
+    *("controlnet", "lora", "vae", "refiner"),
+)
 
 
 def repair(words: Iterable[str]) -> tuple[list[str], dict[str, str]]:
@@ -37,12 +40,16 @@ def repair(words: Iterable[str]) -> tuple[list[str], dict[str, str]]:
         name = key.lstrip("+")
         if name in VERBATIM:
             verbatim[name] = value
-        elif name in QUOTED and value != "null" and not re.fullmatch(r"(glob|choice)\(.*\)", value):
+        elif name in QUOTED and not re.fullmatch(r"(glob|choice)\(.*\)", value):
             parts = [value] if _exists(value) else value.split(",")
-            overrides.append(f"{key}={','.join(map(quote, parts))}")
+            overrides.append(f"{key}={','.join(map(_quote_unless_null, parts))}")
         else:
             overrides.append(word)
     return overrides, verbatim
+
+
+def _quote_unless_null(value: str) -> str:
+    return value if value == "null" else quote(value)
 
 
 def _exists(path: str) -> bool:

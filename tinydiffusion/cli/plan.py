@@ -24,10 +24,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.cli.config_file import with_configs
 from tinydiffusion.cli.overrides import repair
 from tinydiffusion.cli.settings import Settings, to_cell
-from tinydiffusion.errors import UsageError, first_line, unknown
+from tinydiffusion.engines.base import install
+from tinydiffusion.errors import Unsupported, UsageError, first_line, unknown
 from tinydiffusion.files import CONF
+from tinydiffusion.models.families import check_request, known_index
 
 GROUPS = ("model", "engine", "provider", "resolution", "scheduler", "experiment")
 MAX_CELLS = 2_000
@@ -37,7 +40,7 @@ MAX_CELLS = 2_000
 class Plan:
     settings: list[Settings]  # one for each point of the grid
     cells: list[Cell]  # the grid once for each round
-    overrides: list[list[str]]  # one for each cell, as Hydra's launchers take them
+    hydra_words: list[str]  # the overrides that choose and set a launcher
     hydra: DictConfig | None  # the sweep's own config, if it sets any of Hydra's
     loader: ConfigLoader
 
@@ -48,18 +51,31 @@ def planned(
 ) -> Iterator[Plan]:
     """Hydra's state is global, and a launcher needs it, so the plan lives as long as the block."""
     ConfigStore.instance().store("schema", Settings)
-    overrides, verbatim = repair(words)
+    OmegaConf.register_new_resolver("among", lambda item, *items: item in items, replace=True)
+    overrides, verbatim = repair(with_configs(list(words)))
     if config_dir:
         if not config_dir.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder.")
         overrides.append(f"hydra.searchpath=['file://{config_dir.resolve().as_posix()}']")
-    with initialize_config_dir(str(CONF), job_name="tinydiffusion", version_base="1.3"):
+    with _own_hydra():
         loader = GlobalHydra.instance().config_loader()
         try:
             plan = _plan(loader, overrides, verbatim, multirun)
         except (HydraException, OmegaConfBaseException) as error:
             raise _explain(error) from error
         yield plan
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A caller of the Python interface may be a Hydra program itself."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(CONF), job_name="tinydiffusion", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 def _plan(
@@ -93,10 +109,11 @@ def _plan(
     for point in points:
         settings.append(_compose(loader, [*own, *point], preset_text | verbatim))
         grid.append(to_cell(settings[-1]))
+    _refuse_if_none_can_run(grid)
     rounds = settings[0].rounds
     _check_size(len(grid) * rounds)
     cells = [replace(cell, round=number) for number in range(rounds) for cell in grid]
-    return Plan(settings, cells, points * rounds, master, loader)
+    return Plan(settings, cells, [*own, *presets], master, loader)
 
 
 def _axes(loader: ConfigLoader, words: list[str], own: list[str]) -> dict[str, list[str]]:
@@ -138,6 +155,21 @@ def _check_names(
                 raise UsageError(f"{error}{other}") if name == "resolution" else error
 
 
+def _refuse_if_none_can_run(grid: Sequence[Cell]) -> None:
+    """Where only some cells ask what their model cannot do, those become `unsupported` rows."""
+    if grid[0].control_image and not any(cell.controlnet for cell in grid):
+        raise UsageError("control_image needs a ControlNet. Add controlnet=scribble.")
+    refusals = []
+    for cell in grid:
+        try:
+            if index := known_index(cell):
+                check_request(cell, index)
+            return
+        except Unsupported as error:
+            refusals.append(str(error))
+    raise UsageError(refusals[0])
+
+
 def _check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise UsageError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
@@ -165,4 +197,6 @@ def _explain(error: Exception) -> UsageError:
             f"There is no key {match[1]} for every {match[2]} in this command. Add --cfg job, "
             "without that key, to list the keys."
         )
+    if "submitit" in str(error).partition("\n")[0]:
+        return UsageError(f"Slurm sweeps need hydra-submitit-launcher. {install('slurm')}")
     return UsageError(first_line(error))

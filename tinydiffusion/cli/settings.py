@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ import platformdirs
 from omegaconf import MISSING
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.cli import sources
 from tinydiffusion.cli.prompts import BUILT_IN, read_prompts
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.errors import UsageError, unknown
-from tinydiffusion.models.checkpoint import NO_PICKLES
-from tinydiffusion.models.hub import mirror
 
 CHOICES = {
     "precision": ("auto", "fp32", "fp16", "bf16", "int8"),
@@ -35,7 +33,17 @@ LIMITS = {
     "runs": (1, 10_000),
     "rounds": (1, 1_000),
     "threads": (1, 4_096),
+    "deep_cache": (1, 999),
+    "strength": (0.001, 1),
+    "refiner_strength": (0.001, 1),
+    "guidance_until": (0.001, 1),
+    "control_scale": (0.001, 10),
+    "lora_scale": (-10, 10),
 }
+_PLAIN_ADD_ONS = (
+    *("lpw", "t5", "strength", "control_scale", "lora_scale", "safety_checker"),
+    *("refiner_strength", "deep_cache", "guidance_until"),
+)
 MAX_LCM_STEPS = 50  # the length of the schedule that it was distilled on
 
 
@@ -91,7 +99,22 @@ class Settings:
     prompt: str | None = None
     negative_prompt: str = MISSING
     prompts_file: str | None = None
+    lpw: bool = MISSING
     memory: str = MISSING
+    init_image: str | None = None
+    strength: float | None = None
+    controlnet: str | None = None
+    control_image: str | None = None
+    control_scale: float = MISSING
+    lora: str | None = None
+    lora_scale: float = MISSING
+    vae: str | None = None
+    safety_checker: bool = MISSING
+    refiner: str | None = None
+    refiner_strength: float = MISSING
+    t5: bool = MISSING
+    deep_cache: int = MISSING
+    guidance_until: float = MISSING
     part: str = MISSING
     profile: bool = MISSING
     warmup: int = MISSING
@@ -120,7 +143,7 @@ def to_cell(settings: Settings) -> Cell:
     cell = Cell(
         model=model.name,
         hub_id=model.hub_id,
-        weights=_weights(settings.weights),
+        weights=sources.weights(settings.weights),
         engine=options.pop("name"),
         engine_class=options.pop("_target_"),
         python=_interpreter(options.pop("python")),
@@ -148,8 +171,17 @@ def to_cell(settings: Settings) -> Cell:
         part=settings.part,
         profile=settings.profile,
         label=settings.label,
+        init_image=sources.picture("init_image", settings.init_image),
+        control_image=sources.picture("control_image", settings.control_image),
+        controlnet=sources.add_on("controlnet", settings.controlnet, "scribble"),
+        vae=sources.add_on("vae", settings.vae, "taesd"),
+        refiner=sources.add_on("refiner", settings.refiner, "true", "model_index.json"),
+        lora=sources.lora_files(settings.lora),
+        **{name: getattr(settings, name) for name in _PLAIN_ADD_ONS},
     )
-    _check_numbers(cell, settings)
+    if settings.height is None and settings.width is not None:  # an error should name the width
+        check_numbers(replace(cell, height=SIZE_MULTIPLE), settings.rounds)
+    check_numbers(cell, settings.rounds)
     for name, choices in CHOICES.items():
         if getattr(cell, name) not in choices:
             raise unknown(name, getattr(cell, name), choices)
@@ -159,11 +191,9 @@ def to_cell(settings: Settings) -> Cell:
     return cell
 
 
-def _check_numbers(cell: Cell, settings: Settings) -> None:
+def check_numbers(cell: Cell, rounds: int = 1) -> None:
     for name, (low, high) in LIMITS.items():
-        value = settings.rounds if name == "rounds" else getattr(cell, name)
-        if name == "height" and settings.height is None and settings.width is not None:
-            continue  # it is the width's value, so the error should name the width
+        value = rounds if name == "rounds" else getattr(cell, name)
         if value is not None and not low <= value <= high:
             nearest = min(max(value, low), high)
             raise UsageError(
@@ -198,37 +228,6 @@ def _check_options(cell: Cell) -> None:
         elif type(value) is not kind or (type(value) is int and value < 1):
             wanted = {bool: "true or false", int: "a whole number from 1"}.get(kind, kind.__name__)
             raise UsageError(f"engine.{name}={value} must be {wanted}.")
-
-
-def _weights(value: str) -> str:
-    """A local path comes out absolute, which is how the worker tells it from a hub id."""
-    if value in ("pretrained", "random"):
-        return value
-    path = Path(value).expanduser().absolute()
-    if path.suffix.lower() in (".ckpt", ".bin", ".pt", ".pth", ".pkl"):
-        raise UsageError(f"weights={value}: {NO_PICKLES}")
-    if value and path.is_dir():
-        if not (path / "model_index.json").is_file():
-            raise UsageError(
-                f"weights={value} has no model_index.json. Give the top folder of a diffusers "
-                "pipeline, or a .safetensors file."
-            )
-        return str(path)
-    if path.suffix == ".safetensors":
-        if not path.is_file():
-            raise UsageError(f"weights={value}: there is no such file.")
-        return str(path)
-    if replacement := mirror(value):
-        raise UsageError(
-            f"{value} was withdrawn from the hub. Use its mirror, weights={replacement}, or "
-            "weights=random."
-        )
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value, re.ASCII) or path.exists():
-        raise UsageError(
-            f"weights={value} is none of: pretrained, random, a hub id (owner/name), an existing "
-            "diffusers folder, a .safetensors file."
-        )
-    return value
 
 
 def _interpreter(value: object) -> str | None:

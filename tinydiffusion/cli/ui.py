@@ -16,7 +16,7 @@ from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.measure.spawn import kill_tree
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
-from tinydiffusion.sweep.tracking import Store, table_link
+from tinydiffusion.sweep.store import Store, table_link
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000
@@ -29,7 +29,8 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT}, or any that is free")
     parser.add_argument("--uri", help="the tracking store; default: the one that the sweep used")
     args = parser.parse_args(words)
-    sweep = Sweep.open(args.sweep) if args.sweep else Sweep.latest_tracked()
+    tracked = (sweep for sweep in Sweep.all() if "run_id" in sweep.mlflow)
+    sweep = Sweep.open(args.sweep) if args.sweep else next(tracked, None)
     ids = sweep.mlflow if sweep else {}
     store = Store.at(args.uri or (sweep.store_uri if sweep else None))
     if store.is_server:

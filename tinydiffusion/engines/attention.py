@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import require
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.models.families import expected_family
 
 if TYPE_CHECKING:
     import torch
@@ -15,7 +16,12 @@ CHOICES = ("sdpa", "plain", "sliced", "xformers", "triton")
 _ON_A_GPU = ("xformers", "triton")
 
 
+_JOINT = "The joint attention of SD3 and FLUX has only engine.attention=sdpa."
+
+
 def probe_attention(cell: Cell) -> None:
+    if cell.options["attention"] != "sdpa" and expected_family(cell).flow:
+        raise Unsupported(_JOINT)
     if (choice := cell.options["attention"]) in _ON_A_GPU:
         if cell.provider not in ("cuda", "rocm"):
             raise Unsupported(f"{choice} runs only on cuda and rocm. Use engine.attention=sdpa.")
@@ -23,10 +29,14 @@ def probe_attention(cell: Cell) -> None:
 
 
 def use_attention(module: torch.nn.Module, choice: str) -> None:
-    """Sets it in the denoiser and the VAE. The text encoder keeps transformers' own."""
+    """Sets it in a denoiser, a ControlNet or a VAE. The text encoder keeps transformers' own."""
     from diffusers.models import attention_processor as processors
 
-    layers = [layer for layer in module.modules() if isinstance(layer, processors.Attention)]
+    layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "processor")]
+    if not all(isinstance(layer.processor, processors.AttnProcessor2_0) for layer in layers):
+        if choice != "sdpa":
+            raise Unsupported(_JOINT)
+        return
     if choice == "triton":  # a VAE's one wide head stays with SDPA
         from tinydiffusion.kernels.triton_attention import TritonProcessor
 

@@ -1,4 +1,4 @@
-"""What every engine implements. docs/engines.md shows how to add one.
+"""What every engine implements. docs/extending.md shows how to add one.
 
 An engine's module imports its runtime, and torch, inside its methods: the driver imports it to
 check options, and a probe has to answer in a fraction of a second.
@@ -7,6 +7,7 @@ check options, and a probe has to answer in a fraction of a second.
 from __future__ import annotations
 
 import importlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,13 +23,14 @@ from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import CONF
 from tinydiffusion.measure.machine import usable_cores
 from tinydiffusion.measure.profiling import Event, torch_events
+from tinydiffusion.models.families import expected_family
 from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
 from tinydiffusion.models.parts import calls_alone, timed_stages
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
     from tinydiffusion.models.loop import Pipeline
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 Stages = Mapping[str, Stage]
 
@@ -80,9 +82,16 @@ class Engine(ABC):
             )
         if cell.part == "attention" and not issubclass(cls, StageEngine):
             raise Unsupported(f"engine={cell.engine} runs only whole networks. Use engine=torch.")
+        if cell.lossy and not issubclass(cls, StageEngine):
+            raise Unsupported(
+                f"engine={cell.engine} is a baseline with its own loop, so it has no {cell.lossy}. "
+                "Use engine=torch or fused."
+            )
         refusal = None
-        for provider in cls.automatic(exporting) if cell.provider == "auto" else [cell.provider]:
-            usual = "fp32" if provider == "cpu" else "fp16"
+        providers = cls.automatic(exporting) if cell.provider == "auto" else [cell.provider]
+        halves = [p for p in (expected_family(cell).half, "fp16") if p in cls.precisions]
+        for provider, half in itertools.product(providers, dict.fromkeys(halves or ["fp32"])):
+            usual = "fp32" if provider == "cpu" else half
             candidate = replace(
                 cell,
                 provider=provider,
@@ -104,7 +113,7 @@ class Engine(ABC):
         """What `provider=auto` tries, in order. An export must not depend on this machine's GPU."""
         return ["cpu"] if exporting and "cpu" in cls.providers else list(cls.providers)
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         """Writes what can be deployed. By default that is the neutral ONNX pipeline."""
         from tinydiffusion.engines.onnx_export import export
 
@@ -113,14 +122,14 @@ class Engine(ABC):
         )
 
     @abstractmethod
-    def prepare(self, model: StableDiffusion) -> None:
+    def prepare(self, model: Model) -> None:
         """Asks the cache for every artefact. Does no other work: the worker calls it too."""
 
     @abstractmethod
-    def pipeline(self, model: StableDiffusion) -> Pipeline:
+    def pipeline(self, model: Model) -> Pipeline:
         """Loads what `prepare` found."""
 
-    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+    def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         """The operators of one more run. A runtime that torch cannot see into overrides this."""
         from tinydiffusion.models.loop import Untimed
 
@@ -136,13 +145,13 @@ class StageEngine(Engine):
     @abstractmethod
     def load(self, stages: Stages) -> dict[str, StageCall]: ...
 
-    def prepare(self, model: StableDiffusion) -> None:
+    def prepare(self, model: Model) -> None:
         self.build(timed_stages(model))
 
-    def pipeline(self, model: StableDiffusion) -> Pipeline:
-        from tinydiffusion.models.loop import text_to_image
+    def pipeline(self, model: Model) -> Pipeline:
+        from tinydiffusion.models.loop import join_stages
 
-        join = text_to_image if self.cell.part == "pipeline" else calls_alone
+        join = join_stages if self.cell.part == "pipeline" else calls_alone
         return join(model, self.load(timed_stages(model)), self.device)
 
 

@@ -20,7 +20,7 @@ from tinydiffusion.models.stage import Stage, StageCall
 if TYPE_CHECKING:
     import torch
 
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 PACKAGE, COMPILED = "model.mlpackage", "model.mlmodelc"
 MIN_MACOS = 15  # the first with attention as one operation
@@ -66,7 +66,7 @@ class CoreMl(StageEngine):
         self.runtime["chip"] = describe_gpu("mps")
         return {name: self._load(stage) for name, stage in stages.items()}
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         for name, stage in model.stages.items():
             shutil.copytree(self._package(stage), folder / f"{name}.mlpackage")
         write_tokenizer_and_scheduler(model, folder)

@@ -25,7 +25,8 @@ class Eager(StageEngine):
         probe_attention(cell)
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
-        modules = {name: self.module(stage) for name, stage in stages.items()}
+        own = {name: self.module(stage) for name, stage in stages.items() if not stage.shares}
+        modules = {name: own[stage.shares or name] for name, stage in stages.items()}
         if self.cell.memory == "low" and self.device != "cpu":
             from tinydiffusion.engines.offload import take_turns
 

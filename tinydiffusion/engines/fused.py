@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tinydiffusion.kernels.portable import Portable
 
 TIMINGS = "timings.json"
-REVISION = 1  # raise it whenever the blocks change which layers there are
+REVISION = 2  # raise it whenever the blocks change which layers there are
 
 
 class Fused(StageEngine):
@@ -52,6 +52,8 @@ class Fused(StageEngine):
             )
             return
         for name, stage in stages.items():
+            if stage.shares:
+                continue
             key = {
                 "kernels": self.library.parent.name,
                 "weights": stage.fingerprint,
@@ -68,8 +70,9 @@ class Fused(StageEngine):
 
         configure_allocator(self.cell)  # also for a caller that is not our worker
         kernels, low = self._kernels(), self.cell.memory == "low"
-        modules = {name: self._module(stage, kernels) for name, stage in stages.items()}
-        self._lay_out_weights(modules)
+        own = {name: self._module(s, kernels) for name, s in stages.items() if not s.shares}
+        self._lay_out_weights(own)
+        modules = {name: own[stage.shares or name] for name, stage in stages.items()}
         calls = {name: FusedCall(stages[name], module) for name, module in modules.items()}
         graphs = self.device == "cuda" and self.cell.options["cuda_graphs"] and not low
         self.runtime |= {"kernels": kernels.name, "cuda_graphs": graphs}
@@ -128,8 +131,6 @@ class Fused(StageEngine):
 
         module = stage.load(mapped=self.device == "cpu")
         blocks.fuse(module, kernels)
-        if stage.inputs[0].twins:
-            blocks.share_between_twins(module)
         return module
 
     def _tune(self, stage: Stage, folder: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tinydiffusion.kernels.blocks import CrossAttention
+from tinydiffusion.kernels.blocks import CrossAttention, before_the_text
 from tinydiffusion.models.stage import Stage
 
 
@@ -16,6 +16,7 @@ class FusedCall:
     def __init__(self, stage: Stage, module: Any) -> None:
         self.stage, self.module = stage, module
         self.readers = [layer for layer in module.modules() if isinstance(layer, CrossAttention)]
+        self.early_blocks = before_the_text(module)
         self.text: torch.Tensor | None = None
         self.graph: Any = None
 
@@ -27,6 +28,8 @@ class FusedCall:
                 for layer in self.readers:
                     layer.remember(text)
         if self.graph is None:
+            for block in self.early_blocks:  # the module may also serve a stage without twins
+                block.twins = self.stage.inputs[0].twins
             return self.module(*inputs).contiguous()
         for buffer, tensor in zip(self.inputs, inputs, strict=True):
             buffer.copy_(tensor)

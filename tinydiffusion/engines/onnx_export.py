@@ -22,11 +22,8 @@ if TYPE_CHECKING:
     import torch
 
 OPSET = 20  # from 23 on, attention becomes an operator that TensorRT cannot always build
-REVISION = 1  # raise it whenever this file changes what is written
+REVISION = 2  # raise it whenever this file changes what is written
 GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
-# The sizes that the trace sees. Odd ones make a UNet upsample to the size of its skip connection,
-# which is right at every size; even ones would fix the factor at 2.
-_TRACED_SIZES = {"batch": 2, "height": 9, "width": 11}
 
 
 def export(stage: Stage, cache: Cache) -> Path:
@@ -38,7 +35,7 @@ def export(stage: Stage, cache: Cache) -> Path:
         **versions("torch", "diffusers", "transformers", "onnxscript"),
     }
     write = _adopt if stage.onnx_file else _write
-    return cache.get("onnx", stage.name, key, partial(write, stage)).path / GRAPH
+    return cache.get("onnx", stage.shares or stage.name, key, partial(write, stage)).path / GRAPH
 
 
 def _adopt(stage: Stage, folder: Path) -> None:
@@ -59,7 +56,7 @@ def _write(stage: Stage, folder: Path) -> None:
     from onnx_ir.tensor_adapters import TorchTensor
     from onnxscript import optimizer
 
-    from tinydiffusion.engines.onnx_graph import symbolic_shape
+    from tinydiffusion.engines.onnx_graph import narrow_doubles, symbolic_shape
 
     module = stage.load()
     # Weights are attached afterwards. The exporter would copy them twice, a file for each.
@@ -73,6 +70,8 @@ def _write(stage: Stage, folder: Path) -> None:
     for node in model.graph:  # the exporter's implicit casts give bf16 the code of complex128
         if node.op_type == "Cast" and node.attributes["to"].value == ir.DataType.COMPLEX128:
             node.attributes["to"] = ir.AttrInt64("to", ir.DataType.BFLOAT16)
+
+    narrow_doubles(model)
 
     def is_weight(value: ir.Value | None) -> bool:
         return value is not None and value.name in weights
@@ -93,15 +92,31 @@ def _with_explicit_mask(attention: Any, query: Any, *args: Any, **kwargs: Any) -
     return attention(query, *args, **kwargs)
 
 
+def _rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    """Opset 20 has no such operator."""
+    wide = x.float()
+    scaled = (wide * (wide.square().mean(-1, keepdim=True) + (eps or 1e-6)).rsqrt()).to(x.dtype)
+    return scaled if weight is None else scaled * weight
+
+
+def _unflatten(x: Any, dim: int, sizes: Any) -> Any:
+    """The exporter's own fixes every other axis at its traced length."""
+    dim %= x.ndim
+    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
+
+
 def _trace(stage: Stage, module: torch.nn.Module) -> bytes:
     import torch
 
-    ports = [replace(port, shape=port.shape_at(_TRACED_SIZES)) for port in stage.inputs]
+    sizes = {"batch": 2, **stage.axes_at(*stage.traced_size)}
+    ports = [replace(port, shape=port.shape_at(sizes)) for port in stage.inputs]
     graph: Any = io.BytesIO()
     functional, name = torch.nn.functional, "scaled_dot_product_attention"
     with (
         warnings.catch_warnings(action="ignore"),  # of branches on shapes
         patch.object(functional, name, partial(_with_explicit_mask, getattr(functional, name))),
+        patch.object(functional, "rms_norm", _rms_norm),
+        patch.object(torch.Tensor, "unflatten", _unflatten),
         torch.no_grad(),
     ):
         torch.onnx.export(

@@ -106,6 +106,21 @@ def adapt_ports(model: ir.Model, stage: Stage) -> None:
     tidy(model)
 
 
+def narrow_doubles(model: ir.Model) -> None:
+    """FLUX works out its rotary angles in float64, which TensorRT lacks."""
+    double, single = ir.DataType.DOUBLE, ir.DataType.FLOAT
+    for node in model.graph:
+        for name, attribute in list(node.attributes.items()):
+            if (node.op_type, name) == ("Cast", "to") and attribute.value == double:
+                node.attributes[name] = ir.AttrInt64(name, single)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == double:
+                narrow = attribute.value.numpy().astype(np.float32)
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(narrow))
+        for value in node.outputs:
+            if value.dtype == double:
+                value.dtype = single
+
+
 def tidy(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)

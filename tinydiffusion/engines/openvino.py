@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
     from tinydiffusion.models.loop import Pipeline
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 BLOB, IR = "model.blob", "model.xml"
 _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
@@ -91,7 +91,7 @@ class OpenVino(StageEngine):
     def load(self, stages: Stages) -> dict[str, StageCall]:
         return {name: self._load(stage) for name, stage in stages.items()}
 
-    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+    def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         """OpenVINO gives durations alone, so the trace lays them end to end."""
         from tinydiffusion.models.loop import Untimed
 
@@ -99,7 +99,7 @@ class OpenVino(StageEngine):
         self.pipeline(model).generate(self.cell.prompt(0), Untimed())
         return self.events
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         import openvino
 
         for name, stage in model.stages.items():

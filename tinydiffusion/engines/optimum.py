@@ -13,15 +13,17 @@ from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine
 from tinydiffusion.engines.ort_providers import NAMES, check_session, probe_provider
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.models.families import SD, expected_family
 
 if TYPE_CHECKING:
     from tinydiffusion.models.loop import Pipeline
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 PACKAGES = (
     "optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 diffusers==0.39.0 "
     "onnxruntime accelerate scipy psutil nvidia-ml-py"
 )
+_ONLY_PLAIN = "engine=optimum runs SD 1.x and 2.x, text to image, with no add-ons. Use engine=ort."
 
 
 class Optimum(Engine):
@@ -36,6 +38,8 @@ class Optimum(Engine):
                 f"python -m venv .optimum && .optimum/bin/pip install {PACKAGES}; then add "
                 "engine.python=.optimum/bin/python."
             )
+        if cell.add_ons or expected_family(cell) is not SD:
+            raise Unsupported(_ONLY_PLAIN)
         probe_provider(cell)
         if (cell.provider, cell.precision) == ("cpu", "fp16"):
             raise Unsupported("Optimum exports fp16 only on a GPU. Use precision=fp32.")
@@ -44,7 +48,9 @@ class Optimum(Engine):
     def probe_export(cls, cell: Cell) -> None:
         cls.probe(cell)
 
-    def prepare(self, model: StableDiffusion) -> None:
+    def prepare(self, model: Model) -> None:
+        if not model.is_plain:
+            raise Unsupported(_ONLY_PLAIN)
         if any(stage.overflows for stage in model.stages.values()):
             raise Unsupported(
                 "This model's attention overflows in Optimum's fp16 export. Use fp32."
@@ -53,11 +59,11 @@ class Optimum(Engine):
         key |= versions("optimum", "optimum-onnx", "torch", "diffusers", "transformers")
         self.folder = self.cache.get("onnx", "optimum", key, partial(self._export, model)).path
 
-    def pipeline(self, model: StableDiffusion) -> Pipeline:
+    def pipeline(self, model: Model) -> Pipeline:
         import onnxruntime
         from optimum.onnxruntime import ORTStableDiffusionPipeline
 
-        from tinydiffusion.models.stock import clocked
+        from tinydiffusion.models.stock import Stock, clocked
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.cell.threads
@@ -70,15 +76,15 @@ class Optimum(Engine):
         for part in (pipeline.text_encoder, pipeline.unet, pipeline.vae_decoder):
             check_session(part.session, self.cell.provider)
         self.runtime["execution_providers"] = pipeline.unet.session.get_providers()
-        vars(pipeline).update(scheduler=model.scheduler(), tokenizer=model.tokenizer())
-        return clocked(pipeline, model, self.device)
+        vars(pipeline)["tokenizer"] = model.encoders["clip"].tokens.tokenizer
+        return clocked(Stock(pipeline), model, self.device)
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         self.prepare(model)
         ignore = shutil.ignore_patterns(MANIFEST)
         shutil.copytree(self.folder, folder, ignore=ignore, dirs_exist_ok=True)
 
-    def _export(self, model: StableDiffusion, folder: Path) -> None:
+    def _export(self, model: Model, folder: Path) -> None:
         from optimum.exporters.onnx import main_export
 
         from tinydiffusion.models.stock import stock_pipeline

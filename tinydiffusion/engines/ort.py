@@ -23,7 +23,7 @@ from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
     from tinydiffusion.models.loop import Pipeline
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 REVISION = 1  # raise it whenever a rewrite changes
 
@@ -82,7 +82,7 @@ class Ort(StageEngine):
         print("Fused operators:", self.runtime["fusions"])
         return calls
 
-    def profile(self, model: StableDiffusion, pipeline: Pipeline) -> list[Event]:
+    def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         from tinydiffusion.models.loop import Untimed
 
         if self.device == "cuda":
@@ -101,7 +101,7 @@ class Ort(StageEngine):
                 ]
         return events
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         graphs = {
             name: self._build(stage).graph if stage.calibration else export(stage, self.cache)
             for name, stage in model.stages.items()
@@ -128,7 +128,7 @@ class Ort(StageEngine):
             return Files(neutral, neutral.parent)
         else:
             key["gpu"] = gpu = provider in ("cuda", "rocm")
-            rewrite = partial(_fuse, neutral, stage.name if gpu else None)
+            rewrite = partial(_fuse, neutral, stage.timed_as if gpu else None)
         entry = self.cache.get("engines", name, key, rewrite)
         self.runtime.setdefault("fusions", {})[stage.name] = entry.info
         own_weights = stage.calibration or key["gpu"]

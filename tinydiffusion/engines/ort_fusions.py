@@ -18,7 +18,7 @@ _BIAS_ADD_WIDTHS = {320, 640, 1280}
 
 
 def fuse_for_gpu(model: ir.Model, kind: str, file: Path) -> dict[str, int]:
-    """ONNX Runtime's Stable Diffusion fusions. `kind` is the stage's name."""
+    """ONNX Runtime's Stable Diffusion fusions. `kind` is what the stage is timed as."""
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 

@@ -11,7 +11,7 @@ from tinydiffusion.engines.eager import Eager
 
 if TYPE_CHECKING:
     from tinydiffusion.models.loop import Pipeline
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 
 class Stock(Engine):
@@ -22,13 +22,13 @@ class Stock(Engine):
     def probe(cls, cell: Cell) -> None:
         Eager.probe(cell)
 
-    def prepare(self, model: StableDiffusion) -> None:
+    def prepare(self, model: Model) -> None:
         """There is nothing to build."""
 
-    def pipeline(self, model: StableDiffusion) -> Pipeline:
-        from tinydiffusion.models.stock import clocked, stock_pipeline
+    def pipeline(self, model: Model) -> Pipeline:
+        from tinydiffusion.models.stock import clocked, load_stock
 
-        pipeline = stock_pipeline(model, self.device)
-        for module in (pipeline.unet, pipeline.vae):
+        stock = load_stock(model, self.device)
+        for module in {stock.network(model, stage) for stage in model.stages}:
             use_attention(module, self.cell.options["attention"])
-        return clocked(pipeline, model, self.device)
+        return clocked(stock, model, self.device)

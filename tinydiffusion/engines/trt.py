@@ -23,7 +23,7 @@ from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 TUNED_SIZE = 512  # the size, within a dynamic profile, that kernels are chosen for
 _RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
@@ -104,7 +104,7 @@ class Trt(StageEngine):
         trt, graphs = self.bindings(), self.cell.options["cuda_graphs"]
         return load_plans(trt, stages, self.plans, partial(self.context, trt), self.device, graphs)
 
-    def export(self, model: StableDiffusion, folder: Path) -> None:
+    def export(self, model: Model, folder: Path) -> None:
         self.build(model.stages)
         for name, plan in self.plans.items():
             shutil.copyfile(plan, folder / f"{name}.plan")
@@ -118,9 +118,8 @@ class Trt(StageEngine):
             low, high = options["min_size"], options["max_size"]
             sides = (low, min(max(TUNED_SIZE, low), high), high)
             batches = (1, stage.max_batch(1), stage.max_batch(options["max_batch"]))
-            scale = self.cell.height // stage.sizes.get("height", self.cell.height)
             corners = [
-                {"batch": batch, "height": max(side // scale, 1), "width": max(side // scale, 1)}
+                {"batch": batch, **stage.axes_at(side, side)}
                 for batch, side in zip(batches, sides, strict=True)
             ]
         return {p.name: [p.shape_at(corner) for corner in corners] for p in stage.inputs if p.axes}

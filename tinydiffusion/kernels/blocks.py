@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GEGLU
-from diffusers.models.attention_processor import Attention
-from diffusers.models.autoencoders.vae import Decoder, Encoder
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
+from diffusers.models.autoencoders.vae import Decoder
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from diffusers.models.upsampling import Upsample2D
@@ -93,16 +93,17 @@ class LoneAttention(nn.Module):
 
 
 class CrossAttention(LoneAttention):
-    remembered: Tensor | None = None
+    def __init__(self, kernels: Portable, stock: Any) -> None:
+        super().__init__(kernels, stock)
+        self.remembered: dict[torch.Size, Tensor] = {}  # by the shape of the text
 
     def remember(self, text: Tensor) -> None:
         """Keys and values are the same at every step. Their address stays, for CUDA graphs."""
         kv = self.kv(text)
-        self.remembered = kv if self.remembered is None else self.remembered.copy_(kv)
+        self.remembered.setdefault(text.shape, kv).copy_(kv)
 
-    def attend(self, x: Tensor, residual: Tensor) -> Tensor:
-        assert self.remembered is not None
-        key, value = self.remembered.chunk(2, dim=-1)
+    def attend(self, x: Tensor, residual: Tensor, text: Tensor) -> Tensor:
+        key, value = self.remembered[text.shape].chunk(2, dim=-1)
         query = self.q(x)
         if len(query) < len(key):  # twins part here, where each meets its own text
             query, residual = torch.cat([query, query]), torch.cat([residual, residual])
@@ -119,9 +120,9 @@ class TransformerLayer(nn.Module):
         self.widen = kernels.product(stock.ff.net[0].proj, gated=True)
         self.narrow = kernels.product(stock.ff.net[2])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, text: Tensor) -> Tensor:
         x = self.own.attend(self.own.qkv(self.norm1(x)), x)
-        x = self.cross.attend(self.norm2(x), x)
+        x = self.cross.attend(self.norm2(x), x, text)
         return self.narrow(self.widen(self.norm3(x)), residual=x, overwrite=True)
 
 
@@ -129,16 +130,16 @@ class Transformer(nn.Module):
     def __init__(self, kernels: Portable, stock: Any) -> None:
         super().__init__()
         self.norm, self.enter = stock.norm, kernels.product(stock.proj_in)
-        self.layers = nn.Sequential(
-            *(TransformerLayer(kernels, b) for b in stock.transformer_blocks)
-        )
+        self.layers = nn.ModuleList(TransformerLayer(kernels, b) for b in stock.transformer_blocks)
         self.leave = kernels.product(stock.proj_out)
         self.twins = False
 
-    def forward(self, x: Tensor, **unused: Any) -> tuple[Tensor]:
+    def forward(self, x: Tensor, encoder_hidden_states: Tensor, **unused: Any) -> tuple[Tensor]:
         x = to_pixels(x)
         tokens = self.enter(x[: len(x) // 2] if self.twins else x, self.norm).flatten(1, 2)
-        pixels = self.layers(tokens).unflatten(1, x.shape[1:3])
+        for layer in self.layers:
+            tokens = layer(tokens, encoder_hidden_states)
+        pixels = tokens.unflatten(1, x.shape[1:3])
         return (to_planes(self.leave(pixels, residual=x)),)
 
 
@@ -151,7 +152,8 @@ def fuse(module: Any, kernels: Portable, attention: bool = True, decoding: bool 
         module.conv_norm_out = module.conv_act = nn.Identity()
     new: nn.Module | None
     for name, child in list(module.named_children()):
-        if isinstance(child, Encoder | Convolution):
+        # CLIP's patch embedding reads its layer's weight itself.
+        if isinstance(child, Convolution) or hasattr(child, "patch_embedding"):
             continue
         if _is_plain_resnet(child):
             new = Resnet(kernels, child, decoding)
@@ -165,15 +167,14 @@ def fuse(module: Any, kernels: Portable, attention: bool = True, decoding: bool 
             setattr(module, name, new)
 
 
-def share_between_twins(module: nn.Module) -> None:
-    """The two guidance halves are the same until the first cross-attention, so one is computed."""
-    network: Any = next((m for m in module.modules() if hasattr(m, "down_blocks")), None)
+def before_the_text(module: nn.Module) -> list[Resnet | Transformer]:
+    """The blocks in which the two guidance halves are the same, so that one serves for both."""
+    network: Any = next((m for m in module.modules() if hasattr(m, "time_embedding")), None)
     if network is None or network.class_embedding or hasattr(network, "add_embedding"):
-        return  # their time embeddings differ already
+        return []  # their time embeddings differ already
     first = network.down_blocks[0]
-    for block in (first.resnets[0], *getattr(first, "attentions", [])[:1]):
-        if isinstance(block, Resnet | Transformer):
-            block.twins = True
+    blocks = (first.resnets[0], *getattr(first, "attentions", [])[:1])
+    return [block for block in blocks if isinstance(block, Resnet | Transformer)]
 
 
 def products(module: nn.Module) -> dict[str, Any]:
@@ -183,6 +184,8 @@ def products(module: nn.Module) -> dict[str, Any]:
 def _with_attention(block: Any, kernels: Portable, decoding: bool) -> nn.Module | None:
     if isinstance(block, Transformer2DModel) and _is_plain_transformer(block):
         return Transformer(kernels, block)
+    if isinstance(block, Attention) and not isinstance(block.processor, AttnProcessor2_0):
+        return None
     if isinstance(block, Attention) and decoding and _is_plain_attention(block):
         return PixelAttention(kernels, block)
     if isinstance(block, Attention) and not (block.group_norm or block.norm_cross or block.norm_q):

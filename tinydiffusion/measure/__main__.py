@@ -6,10 +6,12 @@ import argparse
 import faulthandler
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
 from tinydiffusion.measure import worker
+from tinydiffusion.measure.progress import COULD_NOT_SAVE
 from tinydiffusion.measure.spawn import die_with
 from tinydiffusion.result import Result
 
@@ -35,7 +37,14 @@ def main() -> None:
         status = 0
     else:
         result = worker.run(folder)
-        result.save(folder)
+        try:
+            result.save(folder)
+        except OSError:  # the measurement is worth more than its pictures
+            shutil.rmtree(folder / "images", ignore_errors=True)
+            try:
+                result.save(folder)
+            except OSError:
+                os._exit(COULD_NOT_SAVE)
         print(result.status, result.error or "")
         status = int(result.status != "ok")
     # Tearing down torch takes a second or more, and some runtimes crash while they do it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tinydiffusion.cache import Cache, versions
 from tinydiffusion.measure.clock import Clock
+from tinydiffusion.models.model import Model
 from tinydiffusion.models.networks import DTYPES
-from tinydiffusion.models.sd import NETWORK_OF, StableDiffusion
 
 LONG_ENOUGH_MS = 15
 SIZES = (256, 512, 1024, 2048, 4096, 8192)
@@ -22,17 +23,24 @@ MAX_WINDOW_MS = 4000
 
 
 def describe_compute(
-    model: StableDiffusion, device: str, medians_ms: Mapping[str, float], denoiser_calls: int
+    model: Model, device: str, medians_ms: Mapping[str, float], calls: Mapping[str, float]
 ) -> dict[str, Any]:
-    """Products and convolutions as the stock model has them, so a share can be above 1."""
+    """Products and convolutions as the stock model has them, so a share can be above 1.
+
+    `calls` is how often a generation calls the stages that it calls more than once.
+    """
     cell = model.cell
     # Some runtimes take their tensors on the host and compute where torch cannot follow.
     visible = device != "cpu" or cell.provider == "cpu"
     window_ms = min(MAX_WINDOW_MS, medians_ms["total"] / 10)
     best = matmul_gflop_per_s(device, DTYPES[model.precision], window_ms) if visible else None
     stages = {}
-    for name in filter(medians_ms.__contains__, model.stages):
-        gflop = _gflop(model, name) * (denoiser_calls if name == "unet" else 1)
+    gflops: dict[str, float] = defaultdict(float)
+    for name, stage in model.stages.items():
+        if stage.timed_as in medians_ms and not stage.shares:
+            chunks = model.chunk_counts[0] if name.startswith("clip") else 1
+            gflops[stage.timed_as] += _gflop(model, name) * calls.get(stage.timed_as, chunks)
+    for name, gflop in gflops.items():
         rate = 1000 * gflop / medians_ms[name]
         stages[name] = {"gflop": gflop, "gflop_per_s": rate, "matmul_share": best and rate / best}
     return {"matmul_gflop_per_s": best, "matmul_precision": model.precision, "stages": stages}
@@ -60,16 +68,19 @@ def matmul_gflop_per_s(device: str, dtype: torch.dtype, window_ms: float) -> flo
     return 2 * size**3 / best_ms / 1e6
 
 
-def _gflop(model: StableDiffusion, name: str) -> float:
+def _gflop(model: Model, name: str) -> float:
     """Counting holds no weights and comes after the last reading, so the worker does it itself."""
     stage = model.stages[name]
-    config = model.checkpoint.config(NETWORK_OF[name])
-    key = {"config": config, "sizes": stage.sizes, **versions("diffusers", "transformers")}
+    key = {"network": model.component(name), "shapes": [port.shape for port in stage.inputs]}
+    key |= versions("diffusers", "transformers")
     cache = Cache(model.cache.root, may_build=True)
-    return float(cache.get("shapes", name, key, partial(_count, model, name)).info["gflop"])
+    try:
+        return float(cache.get("shapes", name, key, partial(_count, model, name)).info["gflop"])
+    except OSError:  # a full or read-only cache must not cost a finished measurement
+        return _count(model, name, cache.root)["gflop"]
 
 
-def _count(model: StableDiffusion, name: str, folder: Path) -> dict[str, float]:
+def _count(model: Model, name: str, folder: Path) -> dict[str, float]:
     module = model.skeleton(name)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         module(*(port.zeros("meta") for port in model.stages[name].inputs))

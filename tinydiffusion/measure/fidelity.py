@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
 from tinydiffusion.errors import CellFailed
+from tinydiffusion.files import publish
 from tinydiffusion.models.loop import Generation
 from tinydiffusion.models.stage import Stage, StageCall
 
@@ -79,8 +81,13 @@ def compare(
     pairs = [(np.asarray(image), expected["images"][i].numpy()) for i, image in enumerate(images)]
     errors = {}
     for name, stage in stages.items():
+        if stage.shares:  # the same module in another shape
+            continue
         output = calls[name](*(expected[f"{name}.{p.name}"].to(device) for p in stage.inputs))
-        errors[name] = relative_error(output, expected[f"{name}.{stage.output.name}"])
+        wanted = expected[f"{name}.output"]
+        if output.shape == stage.output.shape:  # it may carry cached features after its answer
+            output = output[:, : wanted.shape[1]]
+        errors[name] = relative_error(output, wanted)
     similarities = [value for pair in pairs if (value := ssim(*pair)) is not None]
     return {
         "psnr_db": min((psnr_db(*pair) for pair in pairs), default=None),
@@ -89,7 +96,14 @@ def compare(
     }
 
 
-def check_fidelity(fidelity: dict[str, Any], precision: str) -> None:
+def save_reference_picture(reference: Path, file: Path) -> None:
+    if (images := load_file(reference).get("images")) is not None:
+        encoded = io.BytesIO()
+        Image.fromarray(images[0].numpy()).save(encoded, "PNG")
+        publish(file, encoded.getvalue())
+
+
+def check_fidelity(fidelity: dict[str, Any], precision: str, lossy: bool = False) -> None:
     limit = MAX_STAGE_ERROR[precision]
     for stage, error in fidelity["relative_error"].items():
         if error is None:
@@ -101,6 +115,7 @@ def check_fidelity(fidelity: dict[str, Any], precision: str) -> None:
             )
     if (
         precision == "fp32"
+        and not lossy
         and fidelity["psnr_db"] is not None
         and not fidelity["psnr_db"] >= MIN_FP32_PSNR_DB
     ):

@@ -44,7 +44,7 @@ LIBRARIES = (
 def describe_machine(label: str | None, device: str = "cpu") -> dict[str, Any]:
     performance, efficiency = core_kinds()
     return {
-        "id": digest(["tinydiffusion", _read("/etc/machine-id"), platform.node(), cpu_name()]),
+        "id": machine_id(),
         "label": label,
         "os": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu": cpu_name(),
@@ -60,6 +60,10 @@ def describe_machine(label: str | None, device: str = "cpu") -> dict[str, Any]:
             **versions(*LIBRARIES),
         },
     }
+
+
+def machine_id() -> str:
+    return digest(["tinydiffusion", _read("/etc/machine-id"), platform.node(), cpu_name()])
 
 
 def hardware(device: str) -> dict[str, Any]:

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
+
+PROVIDERS = ("cuda", "tensorrt")
+_THROTTLING = {0x04: "power limit", 0x08 | 0x80: "hardware brake", 0x20 | 0x40: "temperature"}
+
+
+class Listed(NamedTuple):
+    uuid: str
+    name: str | None
 
 
 def ask(function: str, *args: Any) -> Any:
@@ -25,11 +33,36 @@ def has_cards() -> bool:
     return bool(ask("nvmlInit") and ask("nvmlDeviceGetCount"))
 
 
+def handles() -> list[Any]:
+    count = (ask("nvmlInit") and ask("nvmlDeviceGetCount")) or 0
+    return list(filter(None, (ask("nvmlDeviceGetHandleByIndex", i) for i in range(count))))
+
+
+def visible_cards() -> list[Listed]:
+    """Those that CUDA_VISIBLE_DEVICES leaves, in its order. An index counts in NVML's order."""
+    cards = [Listed(ask("nvmlDeviceGetUUID", h), ask("nvmlDeviceGetName", h)) for h in handles()]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not all(card.uuid for card in cards):
+        return [card for card in cards if card.uuid]
+    by_index = {str(index): card for index, card in enumerate(cards)}
+    visible = []
+    for word in filter(None, map(str.strip, chosen.split(","))):
+        named = (card for card in cards if card.uuid.startswith(word))
+        if card := by_index.get(word) or next(named, None):
+            visible.append(card)
+        elif word.startswith("MIG-"):
+            visible.append(Listed(word, None))
+    return visible
+
+
+def largest_memory_bytes() -> int | None:
+    found = (ask("nvmlDeviceGetMemoryInfo", handle) for handle in handles())
+    return max((int(memory.total) for memory in found if memory), default=None)
+
+
 def capabilities() -> set[tuple[int, int]]:
     """The compute capability of each card."""
-    count = (ask("nvmlInit") and ask("nvmlDeviceGetCount")) or 0
-    handles = filter(None, (ask("nvmlDeviceGetHandleByIndex", i) for i in range(count)))
-    found = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in handles)
+    found = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in handles())
     return {(pair[0], pair[1]) for pair in found if pair}
 
 
@@ -60,6 +93,10 @@ class Card:
     def energy_j(self) -> float | None:
         millijoules = ask("nvmlDeviceGetTotalEnergyConsumption", self.handle)
         return None if millijoules is None else millijoules / 1000
+
+    def throttling(self) -> list[str]:
+        reasons = ask("nvmlDeviceGetCurrentClocksThrottleReasons", self.handle) or 0
+        return [name for bits, name in _THROTTLING.items() if reasons & bits]
 
     def describe(self) -> dict[str, Any]:
         return {

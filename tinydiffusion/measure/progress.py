@@ -8,6 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 FILE = ".progress"
+# How the phases begin in which an idle worker has not hung.
+WAITING, FETCHING = "waiting", "fetching"
+COULD_NOT_SAVE = 74  # the worker's exit status when its result has no room
 
 
 def report(folder: Path, phase: str, seconds_left: float | None = None) -> None:

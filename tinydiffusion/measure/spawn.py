@@ -44,6 +44,11 @@ def die_with(pid: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def from_outside(code: int) -> bool:
+    """Whether someone, or the system, stopped the process."""
+    return code < 0 and signal.Signals(-code).name in ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP")
+
+
 def explain_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"

@@ -18,6 +18,7 @@ from tinydiffusion.cell import Cell
 from tinydiffusion.files import publish
 from tinydiffusion.measure import memory, nvidia
 from tinydiffusion.measure.clock import Clock
+from tinydiffusion.measure.conditions import Conditions
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.progress import report
 from tinydiffusion.models.loop import Pipeline
@@ -35,6 +36,8 @@ class Measurement:
     energies_j: list[float] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)
     first_images: list[Image.Image] = field(default_factory=list)  # of the first timed run
+    warnings: list[str] = field(default_factory=list)
+    flagged: list[int] = field(default_factory=list)  # the numbers of the blanked pictures
 
 
 def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path) -> Measurement:
@@ -59,10 +62,13 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
 
         for run in range(-cell.warmup, cell.runs):
             _report_image(folder, cell, run, measured.clocks)
+            if run <= 0:
+                conditions = Conditions(card)
             before_j = card and card.energy_j()
             clock = Clock.on(device)
             generation = pipeline.generate(cell.prompt(max(run, 0)), clock)
             after_j = card and card.energy_j()
+            conditions.look()
             for name, gauge in gauges.items():
                 peaks[name].append(gauge.take_peak_mb())
             check_generation(generation)
@@ -71,9 +77,14 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
                 measured.first_images = generation.images
             if run >= 0 and generation.images:
                 _save_images(generation.images, cell, run, folder / "images")
+                flags = enumerate(generation.flagged, start=run * cell.batch_size)
+                measured.flagged += [number for number, flag in flags if flag]
                 if before_j and after_j:
                     measured.energies_j.append(after_j - before_j)
             del generation
+        measured.warnings = conditions.warnings(
+            [c.total_ms for c in measured.clocks[cell.warmup :]]
+        )
 
     measured.memory = {name: memory.summarise_peaks(values) for name, values in peaks.items()}
     if scope:
@@ -92,6 +103,7 @@ def result_fields(measured: Measurement, cell: Cell) -> dict[str, Any]:
     energy_j = statistics.fmean(measured.energies_j) if measured.energies_j and long_enough else 0
     return {
         "denoiser_calls": calls or None,
+        "flagged_images": measured.flagged if cell.safety_checker else None,
         "samples_ms": samples,
         "loop_samples_ms": loop,
         "stats_ms": {name: summarise(values) for name, values in (samples | loop).items()},
@@ -109,7 +121,7 @@ def _loop_samples(timed: Sequence[Clock]) -> dict[str, list[float]]:
     loop = {}
     for name in timed[0].span_names:
         runs = [clock.spans_ms(name) for clock in timed]
-        if name != "scheduler":
+        if name not in ("scheduler", "refiner_step"):
             loop["unet_call" if name == "network" else name] = [ms for run in runs for ms in run]
         if name in ("network", "scheduler"):
             loop[f"unet_{name}"] = [sum(run) for run in runs]
@@ -130,6 +142,8 @@ def _save_images(images: Sequence[Image.Image], cell: Cell, run: int, folder: Pa
     text = PngImagePlugin.PngInfo()
     text.add_itxt("prompt", cell.prompt(run))
     text.add_itxt("weights", cell.config["weights"])
+    if cell.lossy:
+        text.add_itxt("lossy", cell.lossy)
     for index, image in enumerate(images, start=run * cell.batch_size):
         encoded = io.BytesIO()
         image.save(encoded, "PNG", pnginfo=text)

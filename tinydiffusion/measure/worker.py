@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,21 +16,24 @@ from typing import Any, NamedTuple
 from tinydiffusion.cache import Cache, NotCached
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine, engine_class, engines_that_run
-from tinydiffusion.errors import CellFailed, Unsupported, first_line
-from tinydiffusion.files import read_json, scrub, write_json
+from tinydiffusion.errors import CellFailed, Unsupported, UsageError, explain_os_error, first_line
+from tinydiffusion.files import anonymous, read_json, write_json
 from tinydiffusion.measure.allocator import configure_allocator
+from tinydiffusion.measure.capacity import check_capacity
+from tinydiffusion.measure.caveats import caveats, cut_prompt
 from tinydiffusion.measure.machine import describe_machine
 from tinydiffusion.measure.profiling import write_profile
-from tinydiffusion.measure.progress import report
+from tinydiffusion.measure.progress import FETCHING, WAITING, report
 from tinydiffusion.measure.reference import reference
-from tinydiffusion.measure.spawn import explain_exit, worker_command
+from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
+from tinydiffusion.measure.turns import turn
+from tinydiffusion.models.model import Model
 from tinydiffusion.models.parts import timed_stages
-from tinydiffusion.models.sd import StableDiffusion
-from tinydiffusion.result import Result, Status
+from tinydiffusion.result import REFERENCE, Result, Status
 
 PREPARED = ".prepared"  # the child's answer
 _BUILDING = {
-    "weights": "fetching weights",
+    "weights": f"{FETCHING} weights",
     "onnx": "exporting",
     "calibration": "calibrating",
     "engines": "building",
@@ -36,8 +42,12 @@ _BUILDING = {
 }
 
 
+class Transient(CellFailed):
+    """Nothing about the cell itself was wrong."""
+
+
 class Ready(NamedTuple):
-    model: StableDiffusion
+    model: Model
     engine: Engine
     reference: Path | None
 
@@ -49,7 +59,8 @@ def run(folder: Path, fill_cache: Callable[[Path], None] | None = None) -> Resul
     try:
         fields = _measure(planned, folder, known, fill_cache or _fill_cache_in_child)
     except Exception as error:
-        return Result.without_timings(planned, *_diagnose(error), **known)
+        status, cause, known["transient"] = _diagnose(error)
+        return Result.without_timings(planned, status, cause, **known)
     return Result(status="ok", cell_id=planned.id, round=planned.round, **known, **fields)
 
 
@@ -57,25 +68,28 @@ def prepare(folder: Path, export_to: Path | None = None) -> None:
     """The child's whole job, and with `export_to` that of `tinydiffusion export`."""
     planned = Cell.load(folder)
     cache = Cache(Path(planned.cache_dir), may_build=True, on_build=partial(_announce, folder))
+    cache.on_wait = lambda name: report(folder, f"{WAITING} for {name}" if name else "preparing")
     answer: dict[str, Any] = {}
     try:
         cls = engine_class(planned.engine_class)
         cell = cls.resolve(planned, exporting=export_to is not None)
         if export_to:
+            check_capacity(replace(cell, provider="cpu", verify=False, batch_size=1))
             import_networks()
-            model = StableDiffusion(cell, cache)
-            cls(model.cell, cache).export(model, export_to)
+            model = Model(cell, cache)
+            with turn(cell, folder):
+                cls(model.cell, cache).export(model, export_to)
             answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
         else:
             start_torch(cell)
             gather(cell, cache)
     except Exception as error:
-        answer["status"], answer["error"] = _diagnose(error)
+        answer["status"], answer["error"], answer["transient"] = _diagnose(error)
     write_json(folder / PREPARED, answer | {"built": cache.built, "repairs": cache.repairs})
 
 
 def gather(cell: Cell, cache: Cache) -> Ready:
-    model = StableDiffusion(cell, cache)
+    model = Model(cell, cache)
     engine = engine_class(cell.engine_class)(model.cell, cache)
     # The reference comes first: an engine's build may hold on to memory or change settings.
     verifiable = cell.verify and not model.checkpoint.is_onnx
@@ -117,6 +131,14 @@ def _measure(
         others = ", ".join(engines_that_run(planned))
         raise Unsupported(f"{error} Engines that run here: {others or 'none'}.") from None
     known["config"] = cell.config
+    check_capacity(cell)
+    with turn(cell, folder):
+        return _measure_in_turn(cell, folder, known, fill_cache)
+
+
+def _measure_in_turn(
+    cell: Cell, folder: Path, known: dict[str, Any], fill_cache: Callable[[Path], None]
+) -> dict[str, Any]:
     cache = Cache(Path(cell.cache_dir))
     report(folder, "starting")
     try:
@@ -129,7 +151,7 @@ def _measure(
         known["warnings"] += answer["repairs"]
         if "error" in answer:
             kind = Unsupported if answer["status"] == "unsupported" else CellFailed
-            raise kind(answer["error"]) from None
+            raise (Transient if answer["transient"] else kind)(answer["error"]) from None
         model, engine, expected = gather(cell, cache)
     cell = model.cell
     start_torch(cell)
@@ -139,13 +161,18 @@ def _measure(
     known["config"] = cell.config
     known["machine"] = describe_machine(cell.label, engine.device)
     known["machine"] |= {"threads": cell.threads, "allocator": allocator}
-    known["prompt_truncated"] = _warn_about_request(model, known["warnings"])
+    cut = cut_prompt(model)
+    known["prompt_truncated"] = bool(cut)
+    known["warnings"] += filter(None, [cut, *caveats(model)])
     known["runtime"] = engine.runtime
-    engine.runtime.setdefault("fp32_parts", model.fp32_parts)
+    whole = engine.runtime.setdefault("fp32_parts", [])
+    whole += [part for part in model.fp32_parts if part.partition(".")[0] not in whole]
 
     shutil.rmtree(folder / "images", ignore_errors=True)
     measured = timing.measure(cell, engine.device, partial(engine.pipeline, model), folder)
-    known["warnings"] += map(scrub, engine.warnings)
+    known["warnings"] += map(anonymous, [*engine.warnings, *measured.warnings])
+    if measured.flagged:
+        known["warnings"].append("The safety checker blanked a picture: see flagged_images.")
     if expected:
         report(folder, "verifying")
         known["fidelity"] = fidelity.compare(
@@ -155,7 +182,8 @@ def _measure(
             measured.pipeline.stages,
             engine.device,
         )
-        fidelity.check_fidelity(known["fidelity"], cell.precision)
+        fidelity.save_reference_picture(expected, folder / REFERENCE)
+        fidelity.check_fidelity(known["fidelity"], cell.precision, bool(cell.lossy))
     if cell.profile:
         report(folder, "profiling")
         write_profile(engine.profile(model, measured.pipeline), cell.config["weights"], folder)
@@ -167,11 +195,11 @@ def _measure(
     }
     fields = timing.result_fields(measured, cell)
     medians_ms = {name: stats["median"] for name, stats in fields["stats_ms"].items()}
+    spans = {"unet": "network", "controlnet": "controlnet_call", "refiner": "refiner_call"}
+    calls = {stage: len(measured.clocks[-1].spans_ms(span)) for stage, span in spans.items()}
     return fields | {
         "setup_s": {k: v for k, v in setup_s.items() if v},
-        "compute": compute.describe_compute(
-            model, engine.device, medians_ms, fields["denoiser_calls"]
-        ),
+        "compute": compute.describe_compute(model, engine.device, medians_ms, calls),
     }
 
 
@@ -181,24 +209,8 @@ def _fill_cache_in_child(folder: Path) -> None:
         # The child spends its first seconds on the same imports, so these cost nothing now.
         import_networks()
     if not (folder / PREPARED).exists():
-        raise CellFailed(f"The process that fills the cache {explain_exit(child.returncode)}.")
-
-
-def _warn_about_request(model: StableDiffusion, warnings: list[str]) -> bool:
-    """Returns whether a prompt was cut."""
-    cell, tokenizer = model.cell, model.tokenizer()
-    texts = [*cell.prompts[: cell.runs], *([cell.negative_prompt] if cell.guided else [])]
-    longest = max(len(ids) for ids in tokenizer(texts, verbose=False).input_ids)
-    truncated: bool = longest > tokenizer.model_max_length
-    if truncated:
-        warnings.append(f"A prompt of {longest} tokens was cut to {tokenizer.model_max_length}.")
-    if cell.negative_prompt and not cell.guided:
-        warnings.append("The negative prompt has no effect, since guidance is 1 or less.")
-    if cell.verify and model.checkpoint.is_onnx:
-        warnings.append("Fidelity is not measured: the stock pipeline cannot run ONNX weights.")
-    if cell.warmup == 0:
-        warnings.append("With warmup=0 the first sample includes one-off costs.")
-    return truncated
+        kind = Transient if from_outside(child.returncode) else CellFailed
+        raise kind(f"The process that fills the cache {explain_exit(child.returncode)}.")
 
 
 def _announce(folder: Path, artefact: str) -> None:
@@ -206,8 +218,19 @@ def _announce(folder: Path, artefact: str) -> None:
     report(folder, f"{_BUILDING.get(kind, kind)} ({name})")
 
 
-def _diagnose(error: Exception) -> tuple[Status, str]:
-    if isinstance(error, Unsupported | CellFailed):
-        return "unsupported" if isinstance(error, Unsupported) else "failed", str(error)
-    traceback.print_exception(error)  # into the cell's log
-    return "failed", f"{type(error).__name__}: {first_line(error)}"
+def _diagnose(error: Exception) -> tuple[Status, str, bool]:
+    """The status, the cause, and whether the failure is transient."""
+    if disk := explain_os_error(error.__cause__ or error):
+        return "failed", disk, True
+    if isinstance(error, Unsupported):
+        return "unsupported", str(error), False
+    if isinstance(error, CellFailed | UsageError):
+        return "failed", str(error), isinstance(error, Transient)
+    with suppress(OSError):
+        traceback.print_exception(error)  # into the cell's log
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    if re.search(
+        r"MemoryError|out of memory|(can't|cannot|failed to) allocate|bad_alloc", cause, re.I
+    ):
+        cause = f"Out of memory: try a smaller size or batch, or memory=low. ({cause[:200]})"
+    return "failed", cause, False

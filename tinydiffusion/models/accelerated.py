@@ -20,11 +20,12 @@ NOISE = 2 * HISTORY  # the slot after the latents' and the predictions'
 
 
 class Accelerated:
-    """It has as much of a diffusers scheduler's interface as a text-to-image pipeline uses."""
+    """It has as much of a diffusers scheduler's interface as the pipelines use."""
 
     order = 1
 
-    def __init__(self, stock: Any, steps: int) -> None:
+    def __init__(self, stock: Any, steps: int, skipped: int | None = None) -> None:
+        """Image-to-image gives `skipped`, the steps that it leaves out."""
         if type(stock).__name__ not in [CLASSES[name] for name in SERVED]:
             raise Unsupported(
                 f"scheduler.accelerated=true does not serve this model's {type(stock).__name__}. "
@@ -34,16 +35,20 @@ class Accelerated:
             raise Unsupported("A scheduler with thresholding cannot be accelerated.")
         self.config = stock.config
         units = torch.eye(NOISE + 1).view(NOISE + 1, 1, 1, 1, -1)
-        responses, self._scales = _probe(stock, steps, units)
-        noise_alone, _ = _probe(stock, steps, torch.zeros_like(units))
+        responses, self._scales = _probe(stock, steps, skipped, units)
+        noise_alone, _ = _probe(stock, steps, skipped, torch.zeros_like(units))
         self._weights = responses - noise_alone
         generator = torch.Generator().manual_seed(0)
         for row, response in zip(self._weights, noise_alone, strict=True):
             noise = torch.randn(units.shape[1:], generator=generator).flatten()
             row[NOISE] = response @ noise / (noise @ noise)
         self._stochastic = bool(noise_alone.any())
-        stock.set_timesteps(steps)
+        first = _begin(stock, steps, skipped)[:1]
         self.timesteps, self.init_noise_sigma = stock.timesteps, float(stock.init_noise_sigma)
+        self._mix = stock.add_noise(*torch.eye(2)[:, None], first).flatten().tolist()
+
+    def add_noise(self, latents: torch.Tensor, noise: torch.Tensor, timestep: Any) -> torch.Tensor:
+        return self._mix[0] * latents + self._mix[1] * noise
 
     def set_timesteps(self, num_inference_steps: int, device: Any = "cpu") -> None:
         """Starts an image."""
@@ -74,12 +79,20 @@ class Accelerated:
         return (stepped.view(sample.shape).to(sample.dtype),)
 
 
-def _probe(stock: Any, steps: int, units: torch.Tensor) -> tuple[torch.Tensor, list[float]]:
-    """Each step's answer to its own two unit vectors, and the scale of the network's input."""
+def _begin(stock: Any, steps: int, skipped: int | None) -> torch.Tensor:
     stock.set_timesteps(steps)
+    if skipped is not None and hasattr(stock, "set_begin_index"):
+        stock.set_begin_index(skipped)
+    return stock.timesteps[skipped:]
+
+
+def _probe(
+    stock: Any, steps: int, skipped: int | None, units: torch.Tensor
+) -> tuple[torch.Tensor, list[float]]:
+    """Each step's answer to its own two unit vectors, and the scale of the network's input."""
     extra = {"generator": torch.Generator().manual_seed(0)} if takes_generator(stock) else {}
     responses, scales = [], []
-    for step, timestep in enumerate(stock.timesteps):
+    for step, timestep in enumerate(_begin(stock, steps, skipped)):
         scales.append(float(stock.scale_model_input(torch.ones(1), timestep)))
         sample, predicted = units[step % HISTORY], units[HISTORY + step % HISTORY]
         responses.append(stock.step(predicted, timestep, sample, **extra).prev_sample.flatten())

@@ -10,21 +10,40 @@ from tinydiffusion.files import read_json
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny"
-NETWORKS = ("text_encoder", "unet", "vae")
+# Every network that a pipeline may have, by the name of its folder.
+NETWORKS = ("text_encoder", "text_encoder_2", "text_encoder_3", "unet", "transformer", "vae")
+_MODELS: dict[str, dict[str, Any]] = read_json(DATA / "architectures.json")
+ADD_ONS: dict[str, dict[str, Any]] = read_json(DATA / "add_ons.json")
+
+
+def bundled(model: str) -> dict[str, dict[str, Any]]:
+    """Each component's class, and its config as far as that differs from the class's defaults.
+
+    `index` is what `model_index.json` says beside the components.
+    """
+    if model != "tiny":
+        return _MODELS[model]
+    index = read_json(TINY / "model_index.json")
+    files = {name: TINY / name / "config.json" for name in NETWORKS if name in index}
+    files["scheduler"] = TINY / "scheduler" / "scheduler_config.json"
+    parts = {n: {"class": index[n][1], "config": read_json(f)} for n, f in files.items()}
+    return parts | {
+        "tokenizer": {"pad_token": "<|endoftext|>"},
+        "index": {"_class_name": index["_class_name"]},
+    }
 
 
 def architecture(model: str) -> dict[str, dict[str, Any]]:
-    """Each component's class, and its config as far as that differs from the class's defaults."""
-    if model == "tiny":
-        index = read_json(TINY / "model_index.json")
-        files = {name: TINY / name / "config.json" for name in NETWORKS}
-        files["scheduler"] = TINY / "scheduler" / "scheduler_config.json"
-        parts = {n: {"class": index[n][1], "config": read_json(f)} for n, f in files.items()}
-        return parts | {"tokenizer": {"pad_token": "<|endoftext|>"}}
-    known: dict[str, dict[str, dict[str, Any]]] = read_json(DATA / "architectures.json")
-    if model not in known:
-        raise CellFailed(f"No architecture is bundled for model={model}. Give weights=<folder>.")
-    return known[model]
+    try:
+        return bundled(model)
+    except KeyError:
+        raise CellFailed(
+            f"No architecture is bundled for model={model}. Give weights=<folder>."
+        ) from None
+
+
+def tokenizer_of(encoder: str) -> str:
+    return encoder.replace("text_encoder", "tokenizer")
 
 
 def construct(component: dict[str, Any]) -> Any:
@@ -34,5 +53,10 @@ def construct(component: dict[str, Any]) -> Any:
 
     if hasattr(diffusers, component["class"]):
         return getattr(diffusers, component["class"]).from_config(component["config"])
-    cls = getattr(transformers, component["class"])
-    return cls(cls.config_class(**component["config"]))
+    if component["class"] == "StableDiffusionSafetyChecker":
+        from diffusers.pipelines.stable_diffusion import safety_checker
+
+        cls = safety_checker.StableDiffusionSafetyChecker
+    else:
+        cls = getattr(transformers, component["class"])
+    return cls(cls.config_class.from_dict(dict(component["config"])))

@@ -7,32 +7,46 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 INPUTS = "inputs.safetensors"
 MAX_STEPS = 8  # fewer steps still span the whole schedule
 # Not the measured prompts or seed: fidelity on the calibration set would flatter the quantiser.
 SEED = 7_000_003
-_WORK = ("scheduler", "height", "width", "guidance", "batch_size", "negative_prompt")
+_WORK = (
+    *("scheduler", "height", "width", "guidance", "batch_size", "negative_prompt"),
+    *("lpw", "strength", "refiner_strength", "control_scale"),
+)
 
 
-def trajectories(model: StableDiffusion, count: int) -> Path:
+def work_key(model: Model) -> dict[str, Any]:
+    """What shapes a picture beside the weights, the prompt, the steps and the seed."""
+    cell = model.cell
+    pictures = {name: getattr(cell, name) for name in ("init_image", "control_image")}
+    return (
+        {name: getattr(cell, name) for name in _WORK}
+        | {name: path and model.cache.fingerprint([Path(path)]) for name, path in pictures.items()}
+        | {"scribble": cell.controlnet == "scribble"}
+    )
+
+
+def trajectories(model: Model, count: int) -> Path:
     """`count` fp32 runs of the cell's own scheduler, size and guidance."""
     cell = model.cell
     others = cell.prompts[1:] or cell.prompts
     prompts = [others[i % len(others)] for i in range(count)]
-    steps = min(cell.steps, MAX_STEPS)
+    steps = cell.steps if model.from_picture else min(cell.steps, MAX_STEPS)
     key = {"checkpoint": model.fingerprint, "prompts": prompts, "steps": steps, "seed": SEED}
-    key |= {name: getattr(cell, name) for name in _WORK}
+    key |= work_key(model)
     record = partial(_record, model.at(precision="fp32", steps=steps), prompts)
     return model.cache.get("calibration", "unet", key, record).path / INPUTS
 
 
-def _record(model: StableDiffusion, prompts: list[str], folder: Path) -> None:
+def _record(model: Model, prompts: list[str], folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from tinydiffusion.models.loop import Untimed, text_to_image
+    from tinydiffusion.models.loop import Untimed, join_stages
 
     seen: list[tuple[torch.Tensor, ...]] = []
     denoiser = model.stages["unet"].load()
@@ -41,13 +55,14 @@ def _record(model: StableDiffusion, prompts: list[str], folder: Path) -> None:
         seen.append(tuple(tensor.clone() for tensor in inputs))
         return denoiser(*inputs)
 
+    others = (stage for name, stage in model.stages.items() if name not in ("unet", "vae"))
     stages: dict[str, Any] = {
-        "clip": model.stages["clip"].load(),
+        **{stage.name: stage.load() for stage in others},
         "unet": record,
         "vae": lambda latents: model.stages["vae"].output.zeros(),  # no picture is needed
     }
     for number, prompt in enumerate(prompts):
-        text_to_image(model.at(seed=SEED + number), stages, "cpu").generate(prompt, Untimed())
+        join_stages(model.at(seed=SEED + number), stages, "cpu").generate(prompt, Untimed())
     columns = zip(model.stages["unet"].inputs, zip(*seen, strict=True), strict=True)
     save_file({port.name: torch.stack(values) for port, values in columns}, folder / INPUTS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,26 +10,33 @@ from typing import Any
 
 from tinydiffusion.cache import Cache, versions
 from tinydiffusion.cell import Cell
-from tinydiffusion.errors import CellFailed, Unsupported
+from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import read_json
 from tinydiffusion.models import hub, single_file
-from tinydiffusion.models.architectures import NETWORKS, TINY, architecture, construct
+from tinydiffusion.models.architectures import NETWORKS, TINY, architecture, tokenizer_of
+from tinydiffusion.models.families import family_of
 
 RANDOM_SEED = 0
-PIPELINES = ("StableDiffusionPipeline", "OnnxStableDiffusionPipeline", "ORTStableDiffusionPipeline")
 ONNX_FOLDERS = {"text_encoder": "text_encoder", "unet": "unet", "vae": "vae_decoder"}
 NO_PICKLES = (
     "Pickled weights (.bin, .ckpt, .pt) can run code when opened, so they are never loaded. "
     "Use the model's .safetensors files."
 )
+_USUAL_CLASSES = {
+    "unet": "UNet2DConditionModel",
+    "vae": "AutoencoderKL",
+    "controlnet": "ControlNetModel",
+    "safety_checker": "StableDiffusionSafetyChecker",
+}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     networks: dict[str, Path]
-    tokenizer: Path
+    tokenizers: dict[str, Path | None]  # for each text encoder; None is T5's byte-level stand-in
     scheduler: dict[str, Any]  # its config, with `_class_name`
-    tokenizer_options: dict[str, Any] = field(default_factory=dict)
+    index: dict[str, Any]  # `model_index.json`
+    tokenizer_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_onnx: bool = False
     model: str = ""  # whose architecture an ONNX folder without configs has
 
@@ -37,6 +45,14 @@ class Checkpoint:
         return dict(
             read_json(file) if file.exists() else architecture(self.model)[network]["config"]
         )
+
+    def component(self, network: str) -> dict[str, Any]:
+        """As `architectures.construct` takes it."""
+        config = self.config(network)
+        listed = (self.index.get(network) or [None])[-1]
+        saved = next(iter(config.get("architectures") or []), None)
+        name = config.get("_class_name") or _USUAL_CLASSES.get(network) or listed or saved
+        return {"class": name or "CLIPTextModel", "config": config}
 
     def files(self, network: str) -> list[Path]:
         """Everything that defines the network. An ONNX graph comes first."""
@@ -47,53 +63,66 @@ class Checkpoint:
         return [folder / "config.json", *weight_files(folder)]
 
 
-def locate(cell: Cell, cache: Cache) -> Checkpoint:
+def locate(cell: Cell, cache: Cache, wanted: Collection[str] = NETWORKS) -> Checkpoint:
+    """Networks that are not `wanted` are neither fetched nor made."""
     if cell.weights == "random":
-        return _random(cell.model, cache)
+        return _random(cell.model, cache, wanted)
     if cell.weights == "pretrained":
-        return from_folder(hub.fetch(cell.hub_id, cache) if cell.hub_id else TINY)
+        return from_folder(
+            hub.pipeline(cell.hub_id, cache, wanted) if cell.hub_id else TINY, wanted
+        )
     path = Path(cell.weights)
     if not path.is_absolute():
-        return from_folder(hub.fetch(cell.weights, cache))
+        return from_folder(hub.pipeline(cell.weights, cache, wanted), wanted)
     if path.is_file():
-        source = hub.fetch(cell.hub_id, cache, weights=False) if cell.hub_id else TINY
+        source = hub.pipeline(cell.hub_id, cache, ()) if cell.hub_id else TINY
         key = {"file": cache.fingerprint([path]), "model": cell.model, **versions("diffusers")}
-        convert = partial(single_file.convert, path, cell.model, source / "tokenizer")
+        convert = partial(single_file.convert, path, cell.model, source)
         path = cache.get("weights", "converted", key, convert).path
     if (path / "unet" / "model.onnx").is_file() and not any(path.glob("unet/*.safetensors")):
         return _from_onnx_folder(path, cell.model)
-    return from_folder(path)
+    return from_folder(path, wanted)
 
 
-def from_folder(folder: Path) -> Checkpoint:
-    scheduler = _scheduler_config(folder)
-    for name in NETWORKS:
+def from_folder(folder: Path, wanted: Collection[str] = NETWORKS) -> Checkpoint:
+    index = _read(folder, "model_index.json")
+    family = family_of(index)
+    # A refiner has no first text encoder, and SD3 may be saved without T5.
+    encoders = [n for n in family.encoders.values() if (index.get(n) or [None])[0] and n in wanted]
+    names = [*encoders, *(name for name in (family.denoiser, "vae") if name in wanted)]
+    for name in names:
         _read(folder, f"{name}/config.json")
         weight_files(folder / name)
-    return Checkpoint({name: folder / name for name in NETWORKS}, folder / "tokenizer", scheduler)
+    for name in encoders:
+        _read(folder, f"{tokenizer_of(name)}/tokenizer_config.json")
+    return Checkpoint(
+        {name: folder / name for name in names},
+        {name: folder / tokenizer_of(name) for name in encoders},
+        _read(folder, "scheduler/scheduler_config.json"),
+        index,
+    )
 
 
 def _from_onnx_folder(folder: Path, model: str) -> Checkpoint:
-    scheduler = _scheduler_config(folder)
+    index = _read(folder, "model_index.json")
+    if family_of(index).pipeline != "StableDiffusion":
+        raise CellFailed(
+            f"{folder} is ONNX, which only SD 1.x and 2.x load from. Use torch weights."
+        )
+    _read(folder, "tokenizer/tokenizer_config.json")
+    scheduler = _read(folder, "scheduler/scheduler_config.json")
     networks = {name: folder / subfolder for name, subfolder in ONNX_FOLDERS.items()}
     for network in networks.values():
         if not (network / "model.onnx").is_file():
             raise CellFailed(f"{network} has no model.onnx. Export the whole pipeline again.")
-    return Checkpoint(networks, folder / "tokenizer", scheduler, is_onnx=True, model=model)
-
-
-def _scheduler_config(folder: Path) -> dict[str, Any]:
-    """Also checks the rest that every kind of pipeline folder has."""
-    pipeline = _read(folder, "model_index.json").get("_class_name")
-    if pipeline not in PIPELINES:
-        raise Unsupported(f"{folder} holds a {pipeline}; only SD 1.x and 2.x text-to-image run.")
-    _read(folder, "tokenizer/tokenizer_config.json")
-    return _read(folder, "scheduler/scheduler_config.json")
+    tokenizers: dict[str, Path | None] = {"text_encoder": folder / "tokenizer"}
+    return Checkpoint(networks, tokenizers, scheduler, index, is_onnx=True, model=model)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """A network's full-precision files, or its fp16 variant if that is all there is."""
     files = sorted(folder.glob("*.safetensors"))
+    files = [f for f in files if f.name.startswith(("diffusion_pytorch_model", "model"))] or files
     plain = [file for file in files if file.name.count(".") == 1]
     if found := plain or [file for file in files if ".fp16" in file.name]:
         return found
@@ -112,25 +141,29 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
         ) from error
 
 
-def _random(model: str, cache: Cache) -> Checkpoint:
+def random_network(name: str, component: dict[str, Any], cache: Cache) -> Path:
     """One cache entry a network, so that models with the same text encoder share its gigabytes."""
+
+    def write(folder: Path) -> None:
+        from tinydiffusion.models.random_weights import write_random
+
+        write_random(component, RANDOM_SEED, folder)
+
+    key = {"class": component["class"], "config": component["config"], "seed": RANDOM_SEED}
+    return cache.get("weights", f"random_{name}", key, write).path
+
+
+def _random(model: str, cache: Cache, wanted: Collection[str]) -> Checkpoint:
     parts = architecture(model)
     networks = {
-        name: cache.get(
-            "weights",
-            f"random_{name}",
-            {"component": parts[name], "seed": RANDOM_SEED},
-            partial(_write_random, parts[name]),
-        ).path
-        for name in NETWORKS
+        n: random_network(n, parts[n], cache) for n in NETWORKS if n in parts and n in wanted
     }
-    scheduler = parts["scheduler"]["config"] | {"_class_name": parts["scheduler"]["class"]}
-    return Checkpoint(networks, TINY / "tokenizer", scheduler, parts["tokenizer"])
-
-
-def _write_random(component: dict[str, Any], folder: Path) -> None:
-    import torch
-
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(RANDOM_SEED)
-        construct(component).save_pretrained(folder)
+    encoders = [name for name in networks if name.startswith("text_encoder")]
+    t5 = family_of(parts["index"]).encoders.get("t5")
+    return Checkpoint(
+        networks,
+        {name: None if name == t5 else TINY / "tokenizer" for name in encoders},
+        parts["scheduler"]["config"] | {"_class_name": parts["scheduler"]["class"]},
+        parts["index"],
+        {name: parts[tokenizer_of(name)] for name in encoders if name != t5},
+    )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tinydiffusion.cache import Cache
 from tinydiffusion.errors import CellFailed, first_line
-from tinydiffusion.models.architectures import NETWORKS
 
 
 def mirror(hub_id: str) -> str | None:
@@ -21,13 +21,20 @@ def mirror(hub_id: str) -> str | None:
     return None
 
 
-def fetch(hub_id: str, cache: Cache, weights: bool = True) -> Path:
-    """The repository's folder. The cache pins a revision, so every cell has the same weights."""
-    key = {"hub_id": hub_id, "weights": weights}
-    return cache.get("weights", "hub", key, partial(_download, hub_id, weights)).path
+def pipeline(hub_id: str, cache: Cache, networks: Collection[str]) -> Path:
+    """The repository's folder, with only those networks. The cache pins a revision."""
+    key = {"hub_id": hub_id, "networks": sorted(networks)}
+    download = partial(_download, hub_id, "model_index.json", [f"{n}/" for n in networks])
+    return cache.get("weights", "hub", key, download).path
 
 
-def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
+def network(hub_id: str, cache: Cache) -> Path:
+    """A repository that holds one network, such as a ControlNet."""
+    download = partial(_download, hub_id, "config.json", [""])
+    return cache.get("weights", "hub", {"hub_id": hub_id}, download).path
+
+
+def _download(hub_id: str, marker: str, prefixes: list[str], folder: Path) -> dict[str, Any]:
     from huggingface_hub import HfApi, errors
 
     other_ways = "weights=<folder> uses a local copy, and weights=random needs no download."
@@ -35,7 +42,7 @@ def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
         hub = HfApi()
         repository = hub.model_info(hub_id, timeout=20)
         names = [file.rfilename for file in repository.siblings or []]
-        for name in _wanted(names, weights):
+        for name in _wanted(names, prefixes):
             hub.hf_hub_download(hub_id, name, revision=repository.sha, local_dir=folder)
     except errors.GatedRepoError as error:
         raise CellFailed(
@@ -52,22 +59,23 @@ def _download(hub_id: str, weights: bool, folder: Path) -> dict[str, Any]:
             f"Could not download {hub_id} ({first_line(error)}). Check the connection, or set "
             f"HF_ENDPOINT to a mirror. Or: {other_ways}"
         ) from error
-    if "model_index.json" not in names:
+    if marker not in names:
         raise CellFailed(
-            f"{hub_id} is not a diffusers pipeline: it has no model_index.json. If it holds one "
-            ".safetensors file, download that and give its path as weights=."
+            f"{hub_id} is not in diffusers' layout: it has no {marker}. If it holds one "
+            ".safetensors file of a whole model, download that and give its path as weights=."
         )
     return {"revision": repository.sha}
 
 
-def _wanted(names: list[str], weights: bool) -> list[str]:
+def _wanted(names: list[str], prefixes: list[str]) -> list[str]:
     def matching(pattern: str) -> list[str]:
         return [name for name in names if re.fullmatch(pattern, name)]
 
-    wanted = matching(r"model_index\.json|(tokenizer|scheduler)/\w+\.(json|txt)")
-    for network in NETWORKS if weights else ():
-        wanted += matching(rf"{network}/(config|\w+\.safetensors\.index)\.json")
-        wanted += matching(rf"{network}/[\w-]+\.safetensors") or matching(
-            rf"{network}/\w+\.fp16\.safetensors"
+    wanted = matching(r"model_index\.json|(tokenizer(_\d)?|scheduler)/\w+\.(json|txt|model)")
+    for prefix in prefixes:
+        stem = rf"{prefix}(diffusion_pytorch_)?model"
+        wanted += matching(rf"{prefix}config\.json|{stem}\.safetensors\.index(\.fp16)?\.json")
+        wanted += matching(rf"{stem}[\w-]*\.safetensors") or matching(
+            rf"{stem}\.fp16[\w-]*\.safetensors"
         )
     return wanted

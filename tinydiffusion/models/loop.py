@@ -1,17 +1,22 @@
-"""Text to image: the one loop that every engine runs."""
+"""From a prompt to pictures: the order of the stages, and where the clock is read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from PIL import Image
 
-from tinydiffusion.models.schedulers import takes_generator
-from tinydiffusion.models.sd import StableDiffusion
+from tinydiffusion.models.adapters import FLAGGED_ABOVE
+from tinydiffusion.models.conditioning import encode
+from tinydiffusion.models.denoising import Denoising
+from tinydiffusion.models.model import Model
+from tinydiffusion.models.pictures import control_picture, starting_picture
 from tinydiffusion.models.stage import StageCall
 
 
@@ -34,20 +39,45 @@ class Untimed:
 class Generation(NamedTuple):
     images: list[Image.Image]
     decoded: torch.Tensor  # the decoder's own output, where a NaN still shows
+    flagged: tuple[bool, ...] = ()  # by the safety checker, which blanks those images
+
+
+class Sources(NamedTuple):
+    """What a generation starts from, beside its prompt."""
+
+    generator: torch.Generator | None = None  # None: a new one, from the cell's seed
+    init: Image.Image | None = None
+    control: Image.Image | None = None
+
+
+class Generate(Protocol):
+    def __call__(self, prompt: str, timer: Timer, sources: Sources = ...) -> Generation: ...
 
 
 @dataclass(frozen=True)
 class Pipeline:
     """What an engine loads and the worker measures."""
 
-    generate: Callable[[str, Timer], Generation]
+    generate: Generate
     stages: Mapping[str, StageCall]
+    # The same loaded stages under another request that has the same shapes.
+    for_model: Callable[[Model], Pipeline] | None = None
 
 
-def seeded_noise(model: StableDiffusion) -> tuple[torch.Tensor, torch.Generator]:
-    """Drawn on the CPU in float32, so that it is the same on every device and in any precision."""
-    generator = torch.Generator().manual_seed(model.cell.seed)
-    return torch.randn(model.latent_shape, generator=generator), generator
+def cell_sources(model: Model) -> Sources:
+    """The cell's pictures, read once and at its size."""
+    cell = model.cell
+    size, scribble = (cell.width, cell.height), cell.controlnet == "scribble"
+    return Sources(
+        None,
+        starting_picture(cell.init_image, size) if model.from_picture else None,
+        control_picture(cell.control_image, size, scribble)[0] if cell.controlnet else None,
+    )
+
+
+def seeded(model: Model) -> torch.Generator:
+    """Noise is drawn on the CPU in float32, so it is the same on any device, in any precision."""
+    return torch.Generator().manual_seed(model.cell.seed)
 
 
 def to_images(decoded: torch.Tensor) -> list[Image.Image]:
@@ -55,47 +85,76 @@ def to_images(decoded: torch.Tensor) -> list[Image.Image]:
     return [Image.fromarray(one) for one in pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy()]
 
 
-def text_to_image(model: StableDiffusion, stages: Mapping[str, StageCall], device: str) -> Pipeline:
-    cell, tokenizer, scheduler = model.cell, model.tokenizer(), model.scheduler()
-    stochastic = takes_generator(scheduler)
+def to_tensor(picture: Image.Image, device: str) -> torch.Tensor:
+    """From 0 to 1."""
+    pixels = torch.from_numpy(np.array(picture)).to(device)
+    return pixels.permute(2, 0, 1)[None].contiguous() / 255
 
-    def encode(prompt: str) -> torch.Tensor:
-        texts = [cell.negative_prompt, prompt] if cell.guided else [prompt]
-        ids = tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").input_ids
-        return stages["clip"](ids.to(device)).repeat_interleave(cell.batch_size, dim=0)
 
-    def denoise(
-        noise: torch.Tensor, text: torch.Tensor, generator: torch.Generator, timer: Timer
-    ) -> torch.Tensor:
-        scheduler.set_timesteps(cell.steps, device=device)
-        latents = noise * scheduler.init_noise_sigma
-        extra = {"generator": generator} if stochastic else {}
-        for timestep in scheduler.timesteps:
-            sample = torch.cat([latents, latents]) if cell.guided else latents
-            sample = scheduler.scale_model_input(sample, timestep)
-            exact_timestep = timestep.reshape(1).to(device, torch.float32, copy=True)
-            with timer.span("network"):
-                predicted = stages["unet"](sample, exact_timestep, text)
-            if cell.guided:
-                negative, positive = predicted.chunk(2)
-                predicted = negative + cell.guidance * (positive - negative)
-            with timer.span("scheduler"):
-                latents = scheduler.step(predicted, timestep, latents, **extra)[0]
-        return latents
+def safety_input(model: Model) -> Callable[[list[Image.Image]], torch.Tensor]:
+    """CLIP's own resizing and normalisation."""
+    from transformers import CLIPImageProcessorPil
+
+    side = model.stages["safety"].inputs[0].shape[2]
+    processor = CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)
+    return lambda images: processor(images, return_tensors="pt").pixel_values
+
+
+def blanked(images: list[Image.Image], decoded: torch.Tensor, flagged: Any) -> Generation:
+    pairs = zip(images, flagged, strict=True)
+    shown = [Image.new("RGB", image.size) if flag else image for image, flag in pairs]
+    return Generation(shown, decoded, tuple(map(bool, flagged)))
+
+
+def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> Pipeline:
+    cell, usual = model.cell, cell_sources(model)
+    denoise = Denoising(model, stages, device)
+    if model.refiner:
+        own = {name: stages[f"refiner_{name}"] for name in model.refiner.stages}
+        refine = Denoising(model.refiner, own, device)
+    prepare_check = safety_input(model) if cell.safety_checker else None
+    for part in filter(None, (model, model.refiner)):
+        for encoder in part.encoders.values():
+            encoder.tokens.count("")  # loads the tokenizer
+
+    def to_latents(pixels: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        latents = stages["encode"](pixels * 2 - 1)
+        if latents.shape[1] > model.latent_shape[1]:
+            mean, deviation = latents.chunk(2, dim=1)
+            latents = mean + deviation * torch.randn(mean.shape, generator=generator).to(device)
+        return (latents - model.shift_factor) * model.scaling_factor
 
     @torch.no_grad()
-    def generate(prompt: str, timer: Timer) -> Generation:
-        noise, generator = seeded_noise(model)
-        noise = noise.to(device)
+    def generate(prompt: str, timer: Timer, sources: Sources = usual) -> Generation:
+        generator, control = sources.generator or seeded(model), None
+        if sources.init:
+            start = to_tensor(sources.init, device)
+        else:
+            start = torch.randn(model.latent_shape, generator=generator).to(device)
+        if sources.control:
+            copies = cell.batch_size * (2 if model.guided else 1)
+            control = to_tensor(sources.control, device).repeat(copies, 1, 1, 1)
         timer.mark("prep")
-        text = encode(prompt)
+        text = encode(model, stages, prompt, device)
         timer.mark("clip")
-        latents = denoise(noise, text, generator, timer)
+        if sources.init:
+            start = to_latents(start, generator)
+            timer.mark("encode")
+        latents = denoise(start, text, control, generator, timer)
         timer.mark("unet")
-        decoded = stages["vae"](latents / model.scaling_factor)
+        if model.refiner:
+            text = encode(model.refiner, own, prompt, device)
+            latents = refine(latents, text, None, generator, timer)
+            timer.mark("refiner")
+        decoded = stages["vae"](latents / model.scaling_factor + model.shift_factor)
         timer.mark("vae")
         images = to_images(decoded)
         timer.mark("serving")
-        return Generation(images, decoded)
+        if prepare_check is None:
+            return Generation(images, decoded)
+        scores = stages["safety"](prepare_check(images).to(device))
+        generation = blanked(images, decoded, (scores.amax(1) > FLAGGED_ABOVE).tolist())
+        timer.mark("safety")
+        return generation
 
-    return Pipeline(generate, stages)
+    return Pipeline(generate, stages, partial(join_stages, stages=stages, device=device))

@@ -23,8 +23,8 @@ def attach(network: nn.Module, files: Sequence[Path], dtype: torch.dtype) -> lis
     """Fills a network that has empty weights. Returns the names that the files lack."""
     readers = {name: read for file in files for name, read in _index(file).items()}
     missing = []
-    for name, empty in list(network.named_parameters()):
-        if (found := readers.get(name.removeprefix("text_model."))) is None:
+    for name, empty in list(network.named_parameters(remove_duplicate=False)):
+        if (found := readers.get(plain_name(name))) is None:
             missing.append(name)
             continue
         shape, read = found
@@ -41,7 +41,17 @@ def attach(network: nn.Module, files: Sequence[Path], dtype: torch.dtype) -> lis
         else:  # of an embedding table, only the rows in use become resident
             tensor = read(dtype) if isinstance(layer, nn.Embedding) else read(dtype).clone()
             setattr(layer, attribute, nn.Parameter(tensor, requires_grad=False))
+    for name in dict(network.named_buffers()):
+        if found := readers.get(plain_name(name)):  # such as SD3's table of positions
+            owner, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(owner), attribute, found[1](dtype))
     return missing
+
+
+def plain_name(key: str) -> str:
+    """Without the prefixes that vary between versions. T5's two tables are one."""
+    key = re.sub(r"^((text|vision)_model\.)+", "", key)
+    return "shared.weight" if key == "encoder.embed_tokens.weight" else key
 
 
 @functools.cache
@@ -66,7 +76,7 @@ def _index(file: Path) -> dict[str, tuple[torch.Size, functools.partial[torch.Te
         name = re.sub(
             r"(?<=attentions\.0\.)\w+(?=\.\w+$)",
             lambda match: _RENAMED.get(match[0], match[0]),
-            key.removeprefix("text_model."),
+            plain_name(key),
         )
         shape, offset = torch.Size(entry["shape"]), start + entry["data_offsets"][0]
         index[name] = shape, functools.partial(_map, file, offset, shape, _TYPES[entry["dtype"]])

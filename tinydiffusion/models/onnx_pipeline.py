@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from tinydiffusion.errors import CellFailed, Unsupported, first_line
 from tinydiffusion.files import write_json
+from tinydiffusion.models.architectures import tokenizer_of
 from tinydiffusion.models.checkpoint import ONNX_FOLDERS
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
 
 
-def check_onnx_pipeline(model: StableDiffusion) -> None:
+def check_onnx_pipeline(model: Model) -> None:
     """A finished graph has its precision, and maybe an integer timestep, for good."""
     unet = model.stages["unet"]
     assert unet.onnx_file is not None
@@ -67,22 +68,27 @@ def _inspect(file: Path, folder: Path) -> dict[str, Any]:
     }
 
 
-def write_onnx_pipeline(model: StableDiffusion, graphs: Mapping[str, Path], folder: Path) -> None:
-    """`graphs` holds each stage's `model.onnx`. `weights=` takes the folder back."""
-    for graph, (network, name) in zip(graphs.values(), ONNX_FOLDERS.items(), strict=True):
+def write_onnx_pipeline(model: Model, graphs: Mapping[str, Path], folder: Path) -> None:
+    """`graphs` holds each stage's `model.onnx`. `weights=` takes a plain SD folder back."""
+    for stage, graph in graphs.items():
+        name = ONNX_FOLDERS[model.outlines[stage].network] if model.is_plain else stage
         (folder / name).mkdir()
         for file in graph.parent.glob("model.onnx*"):
             shutil.copyfile(file, folder / name / file.name)
-        config = model.checkpoint.config(network)
+        config = model.component(stage)["config"]
         config.pop("_name_or_path", None)
         write_json(folder / name / "config.json", config)
-    write_json(folder / "model_index.json", {"_class_name": "OnnxStableDiffusionPipeline"})
+    if model.is_plain:
+        write_json(folder / "model_index.json", {"_class_name": "OnnxStableDiffusionPipeline"})
     write_tokenizer_and_scheduler(model, folder)
 
 
-def write_tokenizer_and_scheduler(model: StableDiffusion, folder: Path) -> None:
+def write_tokenizer_and_scheduler(model: Model, folder: Path) -> None:
     """What a deployed pipeline needs beside its networks."""
-    shutil.copytree(model.checkpoint.tokenizer, folder / "tokenizer", dirs_exist_ok=True)
-    if model.checkpoint.tokenizer_options:
-        model.tokenizer().save_pretrained(folder / "tokenizer")
+    for network, tokens, *_ in model.encoders.values():
+        target = folder / tokenizer_of(network)
+        if tokens.folder:
+            shutil.copytree(tokens.folder, target, dirs_exist_ok=True)
+        if tokens.options or not tokens.folder:
+            tokens.tokenizer.save_pretrained(target)
     model.at(accelerated=False).scheduler().save_config(folder / "scheduler")

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     import torch
 
     from tinydiffusion.models.loop import Generation, Pipeline, Timer
-    from tinydiffusion.models.sd import StableDiffusion
+    from tinydiffusion.models.model import Model
 
 TIMESTEP = 500.0
 
 
-def timed_stages(model: StableDiffusion) -> dict[str, Stage]:
+def timed_stages(model: Model) -> dict[str, Stage]:
     unet = model.stages["unet"]
     if model.cell.part != "attention":
         return {"unet": unet} if model.cell.part == "unet" else model.stages
@@ -40,7 +40,7 @@ def timed_stages(model: StableDiffusion) -> dict[str, Stage]:
     return stages
 
 
-def repeats(model: StableDiffusion) -> dict[str, int]:
+def repeats(model: Model) -> dict[str, int]:
     """How often one call of the UNet runs each stage of the part."""
     if model.cell.part == "unet":
         return {"unet": 1}
@@ -60,7 +60,7 @@ def seeded_inputs(stage: Stage, seed: int) -> list[torch.Tensor]:
     return inputs
 
 
-def calls_alone(model: StableDiffusion, calls: Mapping[str, StageCall], device: str) -> Pipeline:
+def calls_alone(model: Model, calls: Mapping[str, StageCall], device: str) -> Pipeline:
     """A pipeline whose every run is one UNet call, or all the attention blocks of one."""
     import torch
 
@@ -70,7 +70,7 @@ def calls_alone(model: StableDiffusion, calls: Mapping[str, StageCall], device: 
     inputs = {name: seeded_inputs(stage, cell.seed) for name, stage in stages.items()}
 
     @torch.no_grad()
-    def generate(prompt: str, timer: Timer) -> Generation:
+    def generate(prompt: str, timer: Timer, sources: Any = None) -> Generation:
         # New tensors, so that an engine cannot reuse what it derived from the last run's.
         fresh = {name: [t.to(device, copy=True) for t in some] for name, some in inputs.items()}
         timer.mark("prep")
@@ -85,14 +85,14 @@ def calls_alone(model: StableDiffusion, calls: Mapping[str, StageCall], device: 
     return Pipeline(generate, {name: calls[name] for name in stages})
 
 
-def _attention_blocks(model: StableDiffusion) -> dict[str, dict[str, Any]]:
+def _attention_blocks(model: Model) -> dict[str, dict[str, Any]]:
     """One block of each shape, such as `self_4096x320`: its kind, tokens and channels."""
     unet = model.stages["unet"]
     key = {"weights": unet.fingerprint, "sizes": unet.sizes, **versions("diffusers")}
     return model.cache.get("shapes", "attention", key, partial(_find_blocks, model)).info
 
 
-def _find_blocks(model: StableDiffusion, folder: Path) -> dict[str, Any]:
+def _find_blocks(model: Model, folder: Path) -> dict[str, Any]:
     from diffusers.models.attention_processor import Attention
 
     blocks: dict[str, Any] = {}
@@ -111,7 +111,7 @@ def _find_blocks(model: StableDiffusion, folder: Path) -> dict[str, Any]:
     return blocks
 
 
-def _load_block(model: StableDiffusion, path: str, precision: str, mapped: bool) -> torch.nn.Module:
-    from tinydiffusion.models.networks import AttentionBlock
+def _load_block(model: Model, path: str, precision: str, mapped: bool) -> torch.nn.Module:
+    from tinydiffusion.models.adapters import AttentionBlock
 
     return AttentionBlock(model.network("unet", precision, mapped).get_submodule(path)).eval()

@@ -42,9 +42,13 @@ class Stage:
     inputs: tuple[Port, ...]
     output: Port
     precision: str
-    fingerprint: str  # of the weights and config, and so the same at every size
+    fingerprint: str  # of the weights and their use, and so the same at every size
     loader: Callable[[str, bool], torch.nn.Module]  # takes a precision, and `mapped`
     max_batch: Callable[[int], int]  # the longest batch axis that so many images can bring
+    axes_at: Callable[[int, int], dict[str, int]]  # the named axes at a picture's height and width
+    traced_size: tuple[int, int]  # a small picture whose trace is right for every other
+    timed_as: str  # the stage of the result that its time counts in
+    shares: str | None = None  # a stage whose module serves this one too, in other shapes
     overflows: bool = False  # its attention scores do not fit in `precision`
     onnx_file: Path | None = None  # set when the weights exist only as ONNX
     # Set when the stage is to be quantised. Takes a number of prompts; gives a safetensors file

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from tinydiffusion.measure.progress import WAITING
 from tinydiffusion.result import Result
 
 LOG_INTERVAL_S = 20
@@ -36,7 +37,7 @@ class Display:
         if self.console.is_terminal:
             self.live.update(line, refresh=True)
         elif phase != self._logged_phase and (
-            now - self._logged_at > LOG_INTERVAL_S or phase.startswith("waiting")
+            now - self._logged_at > LOG_INTERVAL_S or phase.startswith(WAITING)
         ):
             self._logged_at, self._logged_phase = now, phase
             self.console.print(line, soft_wrap=True)
@@ -52,18 +53,19 @@ class Display:
         this_s = max(usual_s - elapsed_s, 0) if cell_left_s is None else cell_left_s
         return this_s + usual_s * (self.cells - self._done - 1)
 
-    def finish(self, result: Result) -> None:
+    def finish(self, label: str, result: Result) -> None:
         elapsed_s = time.monotonic() - self._started
         total_ms = result.median_ms("total")
         outcome = result.error if total_ms is None else f"{total_ms:,.1f} ms a generation"
         if result.status == "ok":
             self._durations_s.append(elapsed_s)
         self._done += 1
+        self._started = time.monotonic()
         left_s = self.seconds_left(0, None) if self._done < self.cells else None
         left = "" if left_s is None else f" (about {_clock(left_s)} left)"
         self.live.update("")
         status = (result.status, _STYLES[result.status])
-        line = Text.assemble(f"{self._label}: ", status, f": {outcome}{left}")
+        line = Text.assemble(f"[{self._done}/{self.cells}] {label}: ", status, f": {outcome}{left}")
         self.console.print(line, soft_wrap=True)
 
 

@@ -6,155 +6,117 @@ The files are the record. Whatever goes wrong here is a warning, and the sweep g
 from __future__ import annotations
 
 import json
-import logging
-import os
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from tinydiffusion.analysis.rows import metrics, parameters
-from tinydiffusion.cell import Cell
-from tinydiffusion.errors import UsageError, first_line
-from tinydiffusion.files import scrub
+from tinydiffusion.errors import first_line
+from tinydiffusion.files import digest, scrub
 from tinydiffusion.measure.profiling import TABLE, TRACE
-from tinydiffusion.result import Result
-from tinydiffusion.sweep.folder import OUTPUTS, Sweep
+from tinydiffusion.result import REFERENCE, Result
+from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.process import LOG
+from tinydiffusion.sweep.store import Store, children, search
 
+REPORT = "report"
+UNDELIVERED = ".undelivered"  # in a sweep's folder until its parent run is closed
 MAX_VALUE_LENGTH = 5_000  # MLflow cuts longer ones; result.json, an artifact, has them whole
 _METRIC_COLUMNS = ("total_ms", "clip_ms", "unet_ms", "vae_ms", "peak_rss_mb", "psnr_db")
-_CLIENT_DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # else one call to a dead server blocks for 4 minutes
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",  # a background upload would slow the next cell
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-}
-
-
-@dataclass(frozen=True)
-class Store:
-    uri: str
-    experiment: str = "tinydiffusion"
-
-    @classmethod
-    def at(cls, uri: str | None, experiment: str = "tinydiffusion") -> Store:
-        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or str(OUTPUTS / "mlflow.db")
-        path = uri.removeprefix("sqlite:///")
-        if uri.startswith("sqlite:///") or ("://" not in uri and uri.endswith((".db", ".sqlite"))):
-            uri = f"sqlite:///{Path(path).expanduser().absolute().as_posix()}"
-        elif uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
-            raise UsageError(
-                f"The tracking URI {uri} is a folder, which MLflow no longer takes. Give a .db "
-                "file, a database URI or a server's http(s) address."
-            )
-        return cls(uri, experiment)
-
-    @property
-    def database(self) -> Path | None:
-        local = self.uri.startswith("sqlite:///")
-        return Path(self.uri.removeprefix("sqlite:///")) if local else None
-
-    @property
-    def is_server(self) -> bool:
-        return self.uri.startswith(("http://", "https://"))
-
-
-def table_link(address: str, ids: dict[str, str]) -> str:
-    """If MLflow stops reading the saved view, this still opens the experiment's runs."""
-    if not ids:
-        return address
-    return (
-        f"{address.rstrip('/')}/#/experiments/{ids['experiment_id']}/runs"
-        f"?workflowType=machine_learning&viewStateShareKey={ids['run_id']}"
-    )
 
 
 class Tracker:
+    """It goes by what the store holds, so logging a sweep again doubles nothing."""
+
     def __init__(
-        self, store: Store | None, sweep: Sweep, cells: Sequence[Cell], warn: Callable[[str], None]
+        self, store: Store | None, sweep: Sweep, warn: Callable[[str], None], patient: bool = False
     ) -> None:
-        self.store, self.sweep, self.cells, self.warn = store, sweep, cells, warn
+        self.store, self.sweep, self.warn, self.patient = store, sweep, warn, patient
         self.client: Any = None
-        self._reachable = store is not None
+        self.reachable = store is not None
+        self.logged = 0
+        self._earlier: dict[str, Any] = {}  # each cell's run from before this command
+        self._in_flight: str | None = None
 
     def log(self, label: str, folder: Path, result: Result) -> None:
-        if not self._reachable:
+        if not self.reachable:
             return
         with self._forgiving():
             if self.client is None:
-                self._open()
+                self._open(result)
+            if earlier := self._earlier.pop(folder.name, None):
+                if earlier.data.tags.get("result_id") == result.id:
+                    return
+                self.client.delete_run(earlier.info.run_id)  # a failure that has been run again
             self._log_child(label, folder, result)
+            self.logged += 1
 
     def close(self, status: str) -> None:
-        if not self.sweep.mlflow:
+        if not self.reachable:
             return
-        run_id = self.sweep.mlflow["run_id"]
         with self._forgiving():
-            self.client.set_terminated(run_id, status)
-            for name in ("results.csv", "sweep.json"):
-                if (self.sweep.path / name).exists():
-                    self.client.log_artifact(run_id, str(self.sweep.path / name))
+            if self._in_flight:
+                self._discard(self._in_flight)
+            if "run_id" in self.sweep.mlflow:
+                if self.client is None:
+                    self._open(None)
+                run_id, path = self.sweep.mlflow["run_id"], self.sweep.path
+                for file in filter(Path.exists, (path / "results.csv", path / "sweep.json")):
+                    self.client.log_artifact(run_id, str(file))
+                if (path / REPORT).is_dir():
+                    self.client.log_artifacts(run_id, str(path / REPORT), REPORT)
+                self.client.set_terminated(run_id, status)
+                (path / UNDELIVERED).unlink(missing_ok=True)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # from MLflow, SQLAlchemy, the HTTP client or an artifact store
-            if self._reachable:
-                self.warn(
-                    f"warning: MLflow failed ({scrub(first_line(error))[:200]}). The sweep goes "
-                    "on, and its results are kept as files."
-                )
-            self._reachable = False
+            self.reachable = False
+            self.warn(
+                f"warning: MLflow failed ({scrub(first_line(error))[:200]}). The results are kept "
+                f"as files. To log them later: tinydiffusion import outputs/{self.sweep.path.name}"
+            )
 
-    def _open(self) -> None:
+    def _open(self, first: Result | None) -> None:
         assert self.store is not None
-        for name, value in _CLIENT_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        import mlflow
-
-        logging.getLogger("alembic").setLevel(logging.ERROR)
-        database = self.store.database
-        if database:
-            database.parent.mkdir(parents=True, exist_ok=True)
-        # Processes that create a database or an experiment together crash.
-        with FileLock(f"{database}.lock") if database else nullcontext():
-            mlflow.set_tracking_uri(self.store.uri)  # traces ignore the client's own URI
-            self.client = mlflow.MlflowClient(self.store.uri)
-            experiment_id = self._experiment(self.store)
-        models = "+".join(dict.fromkeys(cell.model for cell in self.cells))
-        random = " (random weights)" * any(cell.weights == "random" for cell in self.cells)
-        run_id = self.client.create_run(
-            experiment_id,
-            run_name=f"{models}{random} {self.sweep.path.name}",
-            tags={"command": shlex.join(["tinydiffusion", *self.sweep.command])[:MAX_VALUE_LENGTH]},
-        ).info.run_id
-        uri = scrub(self.store.uri)
-        self.sweep.mlflow = {"uri": uri, "experiment_id": experiment_id, "run_id": run_id}
-        self.sweep.save()
+        sweep = self.sweep
+        with suppress(OSError):
+            (sweep.path / UNDELIVERED).touch()
+        if self.store.record.items() - sweep.mlflow.items():
+            sweep.mlflow = self.store.record
+            sweep.save()
+        self.client = self.store.connect(self.patient)
+        experiment_id = self.store.experiment_id(self.client)
+        sweep_id = digest([sweep.path.name, sweep.created])
+        if parents := search(self.client, experiment_id, "sweep_id", sweep_id):
+            run_id = parents[0].info.run_id
+        else:
+            model = (
+                first.config["model"] + " (random weights)" * first.random_weights if first else ""
+            )
+            command = shlex.join(["tinydiffusion", *sweep.command])[:MAX_VALUE_LENGTH]
+            tags = {"command": command, "sweep_id": sweep_id}
+            name = f"{model} {sweep.path.name}".strip()
+            run_id = self.client.create_run(experiment_id, run_name=name, tags=tags).info.run_id
+        sweep.mlflow = self.store.record | {"experiment_id": experiment_id, "run_id": run_id}
+        sweep.save()
         key = f"mlflow.sharedViewState.{run_id}"
         self.client.set_experiment_tag(experiment_id, key, json.dumps(_view(run_id)))
+        for run in children(self.client, experiment_id, run_id) if parents else ():
+            if run.info.status == "RUNNING" or "result_id" not in run.data.tags:
+                self._discard(run.info.run_id)
+            else:
+                self._earlier[run.data.tags.get("cell")] = run
 
-    def _experiment(self, store: Store) -> str:
-        from mlflow.exceptions import MlflowException
-
-        if self.client.get_experiment_by_name(store.experiment) is None:
-            artifacts = store.database and (store.database.parent / "mlartifacts").as_uri()
-            try:
-                kind = {"mlflow.experimentKind": "custom_model_development"}
-                self.client.create_experiment(store.experiment, artifacts, kind)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was faster
-                    raise
-        return str(self.client.get_experiment_by_name(store.experiment).experiment_id)
+    def _discard(self, run_id: str) -> None:
+        """A run whose logging was cut short."""
+        self.client.set_terminated(run_id, "KILLED")
+        self.client.delete_run(run_id)
 
     def _log_child(self, label: str, folder: Path, result: Result) -> None:
         from mlflow.entities import Metric, Param
@@ -165,6 +127,8 @@ class Tracker:
             "error": result.error,
             "warnings": " ".join(result.warnings),
             "cell_id": result.cell_id,
+            "cell": folder.name,
+            "external": result.external,
             "sweep": self.sweep.path.name,
             "machine": result.machine.get("id"),
             "machine_label": result.machine.get("label"),
@@ -174,28 +138,26 @@ class Tracker:
         run_id = self.client.create_run(
             self.sweep.mlflow["experiment_id"],
             run_name=label,
-            tags={key: value[:MAX_VALUE_LENGTH] for key, value in tags.items() if value},
+            tags={key: str(value)[:MAX_VALUE_LENGTH] for key, value in tags.items() if value},
         ).info.run_id
-        status = "FAILED"
-        try:
-            now_ms = int(time.time() * 1000)
-            values = [Metric(key, value, now_ms, 0) for key, value in metrics(result).items()]
-            for stage, samples in result.samples_ms.items():
-                values += [
-                    Metric(f"samples/{stage}_ms", v, now_ms, i) for i, v in enumerate(samples)
-                ]
-            params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in parameters(result).items()]
-            self.client.log_batch(run_id, values, params)
-            for name in ("result.json", LOG, TABLE, TRACE):
-                if (folder / name).exists():
-                    self.client.log_artifact(run_id, str(folder / name))
-            if (folder / "images").is_dir():
-                self.client.log_artifacts(run_id, str(folder / "images"), "images")
-            if result.status == "ok":
-                self._log_waterfall(run_id, label, result)
-            status = {"ok": "FINISHED", "failed": "FAILED", "unsupported": "KILLED"}[result.status]
-        finally:
-            self.client.set_terminated(run_id, status)
+        self._in_flight = run_id
+        now_ms = int(time.time() * 1000)
+        values = [Metric(key, value, now_ms, 0) for key, value in metrics(result).items()]
+        for stage, samples in result.samples_ms.items():
+            values += [Metric(f"samples/{stage}_ms", v, now_ms, i) for i, v in enumerate(samples)]
+        params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in parameters(result).items()]
+        self.client.log_batch(run_id, values, params)
+        for name in ("result.json", LOG, TABLE, TRACE, REFERENCE):
+            if (folder / name).exists():
+                self.client.log_artifact(run_id, str(folder / name))
+        if (folder / "images").is_dir():
+            self.client.log_artifacts(run_id, str(folder / "images"), "images")
+        if result.samples_ms:
+            self._log_waterfall(run_id, label, result)
+        self.client.set_tag(run_id, "result_id", result.id)  # last, so it marks a whole run
+        status = {"ok": "FINISHED", "failed": "FAILED", "unsupported": "KILLED"}[result.status]
+        self.client.set_terminated(run_id, status)
+        self._in_flight = None
 
     def _log_waterfall(self, run_id: str, label: str, result: Result) -> None:
         """Replays the timed run of median length as a trace."""

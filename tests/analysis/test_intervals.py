@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from tinydiffusion.analysis.intervals import speed_up
+from tinydiffusion.measure import conditions, nvidia
+
+from simulate_rounds import share_called
+
+
+@pytest.mark.parametrize("rounds", [2, 3, 6])
+def test_identical_cells_are_rarely_called_different(rounds):
+    assert share_called(0, rounds, 4000) <= 0.05
+
+
+def test_six_rounds_find_a_tenth_nine_times_in_ten_and_three_do_not():
+    assert share_called(0.1, 6, 2000) >= 0.9 > share_called(0.1, 3, 2000)
+
+
+@pytest.mark.parametrize(("paired", "test"), [(True, stats.ttest_rel), (False, stats.ttest_ind)])
+def test_the_intervals_are_scipys(paired, test):
+    before, after = [100, 120, 90, 105], [52, 61, 44, 58]
+    options = {} if paired else {"equal_var": False}
+    expected = np.exp(test(np.log(before), np.log(after), **options).confidence_interval(0.96))
+    rounds = ({i: [ms] for i, ms in enumerate(side)} for side in (before, after))
+    ratio = speed_up(*rounds, interleaved=paired)
+    assert [ratio.low, ratio.high] == pytest.approx(expected)
+    assert (ratio.verdict, ratio.one_process) == ("faster", False)
+
+
+def test_one_round_says_so_and_one_sample_has_no_interval():
+    assert speed_up({0: [10, 11]}, {0: [5, 6]}, True).one_process
+    assert speed_up({0: [10]}, {0: [5]}, True).verdict == "unknown"
+
+
+def test_warnings_of_an_unstable_cell_a_busy_machine_and_a_throttled_gpu(monkeypatch):
+    monkeypatch.setattr(conditions, "_others_s", lambda: 0)
+    assert conditions.Conditions(None).warnings([10, 10.1, 10.2]) == []
+    monkeypatch.setattr(nvidia, "ask", lambda function, handle: 0x41)  # idle, and too hot
+    monkeypatch.setattr(conditions, "MIN_WINDOW_S", 0)
+    watched = conditions.Conditions(nvidia.Card(None))
+    watched.look()
+    monkeypatch.setattr(conditions, "_others_s", lambda: 100)
+    busy, throttled, unstable = watched.warnings([10, 10, 15])
+    assert "Busy" in busy and throttled.endswith("by its temperature.") and "Unstable" in unstable

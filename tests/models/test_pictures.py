@@ -1,0 +1,67 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from tinydiffusion.errors import UsageError
+from tinydiffusion.models.pictures import control_picture, starting_picture
+
+from helpers import cells
+
+SIZE = (96, 64)
+GREY = starting_picture(None, SIZE).convert("L")
+
+
+def rotated(file):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    GREY.rotate(90, expand=True).save(file, exif=exif, quality=98)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("grey.png", GREY.save),
+        ("a.webp", lambda file: GREY.save(file, lossless=True)),
+        ("cmyk.jpg", lambda file: GREY.convert("CMYK").save(file, quality=98)),
+        ("palette.png", lambda file: GREY.convert("RGB").quantize(256).save(file)),
+        ("deep.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257).save),
+        ("alpha.png", GREY.convert("LA").save),
+        ("phone.JPEG", rotated),
+        ("large.png", GREY.resize((960, 640), Image.Resampling.LANCZOS).save),
+        ("misnamed.jpg", lambda file: GREY.save(file, "PNG")),
+    ],
+)
+def test_a_picture_reads_the_same_however_it_was_saved(name, save):
+    save(name)
+    seen = np.asarray(starting_picture(name, SIZE), float)
+    assert np.abs(seen - np.asarray(GREY)[..., None]).mean() < 1.5
+
+
+@pytest.mark.parametrize("paper", ["white", "black", "clear under dark", "clear under light"])
+def test_a_scribble_ends_as_light_lines_on_black(paper):
+    lines = control_picture(None, SIZE, True)[0]
+    if paper.startswith("clear"):
+        drawing = Image.new("RGBA", SIZE, "black" if "dark" in paper else "white")
+        drawing.putalpha(lines.convert("L"))
+    else:
+        drawing = ImageOps.invert(lines) if paper == "white" else lines
+    drawing.save("drawing.png")
+    seen, inverted = control_picture("drawing.png", SIZE, True)
+    assert np.abs(np.asarray(seen, float) - np.asarray(lines)).max() <= 1
+    assert inverted == (paper in ("white", "clear under dark"))
+
+
+def test_a_bad_picture_is_refused_before_anything_runs(tmp_path):
+    GREY.save("whole.png")
+    whole = (tmp_path / "whole.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 9000, 9000) + whole[24:29]
+    huge = whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
+    for data, cause in ((huge, "megapixels"), (whole[:200], "damaged"), (b"<html>", "no picture")):
+        (tmp_path / f"{cause}.png").write_bytes(data)
+        with pytest.raises(UsageError, match=f"png: it.*{cause}"):
+            cells(f"init_image={cause}.png")
+    with pytest.raises(UsageError, match="No such file"):
+        cells("weights=random", "controlnet=scribble", "control_image=gone.png")

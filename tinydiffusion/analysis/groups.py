@@ -1,0 +1,164 @@
+"""A cell's results over its rounds, and which cells can be held against each other."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinydiffusion.analysis import intervals
+from tinydiffusion.analysis.intervals import Ratio, Rounds
+from tinydiffusion.analysis.labels import label_results
+from tinydiffusion.cell import DEFAULTS, lossy_options
+from tinydiffusion.result import Result
+
+# Cells that agree on these make the same pictures, so their times can be compared.
+WORK = (
+    *("model", "weights", "scheduler", "height", "width", "steps", "guidance", "batch_size"),
+    *("part", "lpw", "t5", "init_image", "strength", "controlnet", "lora", "vae"),
+    *("safety_checker", "refiner", "refiner_strength"),
+)
+MAX_ROUND_SPREAD = 0.15
+
+
+class Stored(NamedTuple):
+    sweep: str
+    folder: Path | None
+    result: Result
+
+
+@dataclass(eq=False)
+class Group:
+    sweep: str
+    members: list[Stored] = field(default_factory=list)
+    label: str = ""
+    baseline: Group | None = None
+
+    @cached_property
+    def done(self) -> list[Result]:
+        return [member.result for member in self.members if member.result.status == "ok"]
+
+    @cached_property
+    def first(self) -> Stored:
+        """The first round that is `ok`, if any is."""
+        return min(self.members, key=lambda member: member.result.status != "ok")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.first.result.config
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        return self.first.result.machine
+
+    @property
+    def lossy(self) -> str:
+        return lossy_options(self.config)
+
+    @cached_property
+    def work(self) -> tuple[str, ...]:
+        return tuple(str(self.config.get(key, DEFAULTS.get(key)) or "") for key in WORK)
+
+    def samples(self, stage: str) -> Rounds:
+        """An external result has one figure, which stands in for its samples."""
+        rounds = {}
+        for result in self.done:
+            values = result.samples_ms.get(stage) or result.loop_samples_ms.get(stage)
+            if positive := list(filter(None, values or [result.median_ms(stage) or 0])):
+                rounds[result.round] = positive
+        return rounds
+
+    def median_ms(self, stage: str) -> float | None:
+        rounds = self.samples(stage)
+        return intervals.typical(rounds) if rounds else None
+
+    @cached_property
+    def total_ms(self) -> float:
+        """0 for a cell that never ran."""
+        return self.median_ms("total") or 0.0
+
+    def values(self, read: Callable[[Result], float | None]) -> list[float]:
+        return [value for result in self.done if (value := read(result)) is not None]
+
+    def median(self, read: Callable[[Result], float | None]) -> float | None:
+        values = self.values(read)
+        return statistics.median(values) if values else None
+
+    @property
+    def psnr_db(self) -> float | None:
+        return min(self.values(lambda r: (r.fidelity or {}).get("psnr_db")), default=None)
+
+    def over(self, other: Group, stage: str = "total", **options: float) -> Ratio | None:
+        """How many times as fast as `other` this is."""
+        before, after = other.samples(stage), self.samples(stage)
+        if not (before and after):
+            return None
+        return intervals.speed_up(before, after, self.sweep == other.sweep, **options)
+
+    @cached_property
+    def speed_up(self) -> Ratio | None:
+        return self.over(self.baseline) if self.baseline and self.baseline is not self else None
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [text for member in self.members for text in member.result.warnings]
+        medians = self.values(lambda result: result.median_ms("total"))
+        if medians and max(medians) > min(medians) * (1 + MAX_ROUND_SPREAD):
+            found.append(f"Unstable: its rounds differ by over {MAX_ROUND_SPREAD:.0%}.")
+        return list(dict.fromkeys(found))
+
+
+def gather(stored: Iterable[Stored]) -> list[Group]:
+    """`stored` is in grid order. A cell that a sweep has twice makes two groups."""
+    found: dict[Any, Group] = {}
+    seen: Counter[Any] = Counter()
+    for item in stored:
+        cell = (item.sweep, item.result.cell_id)
+        seen[cell, item.result.round] += 1
+        key = (cell, seen[cell, item.result.round], item.result.machine.get("id"))
+        found.setdefault(key, Group(item.sweep)).members.append(item)
+    groups = list(found.values())
+    for group, label in zip(groups, label_results([g.first.result for g in groups]), strict=True):
+        group.label = label
+    for peers in comparable(groups):
+        if len(peers) > 1:
+            _choose_baselines(peers)
+    return groups
+
+
+def comparable(groups: Sequence[Group]) -> list[list[Group]]:
+    """The cells that ran, by machine and work."""
+    sets = defaultdict(list)
+    for group in groups:
+        if group.total_ms:
+            sets[group.machine.get("id"), group.work].append(group)
+    return list(sets.values())
+
+
+def pareto_front(peers: Sequence[Group]) -> list[Group]:
+    """Those that no other beats in both time and fidelity, fastest first."""
+    front: list[Group] = []
+    measured = [group for group in peers if group.psnr_db is not None]
+    for group in sorted(measured, key=lambda g: (g.total_ms, -(g.psnr_db or 0))):
+        if not front or (group.psnr_db or 0) > (front[-1].psnr_db or 0):
+            front.append(group)
+    return front
+
+
+def _choose_baselines(peers: Sequence[Group]) -> None:
+    """`diffusers`, or else the first with nothing lossy; from the same sweep if it has one."""
+
+    def rank(group: Group) -> tuple[bool, bool]:
+        return bool(group.lossy), group.config["engine"] != "diffusers"
+
+    best = min(peers, key=rank)
+    own: dict[str, Group] = {}
+    for group in peers:
+        if rank(group) == rank(best):
+            own.setdefault(group.sweep, group)
+    for group in peers:
+        group.baseline = own.get(group.sweep, best)

@@ -1,0 +1,44 @@
+"""The Python interface. Everything here is also a name in `tinydiffusion`."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from tinydiffusion.result import Result
+
+if TYPE_CHECKING:
+    from tinydiffusion.loaded import LoadedPipeline
+
+
+def benchmark(*overrides: str, quiet: bool = False, **settings: Any) -> list[Result]:
+    """Runs a sweep as the command line does, and returns a result for each cell and round.
+
+    A keyword is a config key, and a list sweeps it. Keys with a dot, and config files, go first as
+    strings: `benchmark("tracking.enabled=false", engine=["torch", "ort"])`. A wrong request raises
+    `UsageError`; a cell that fails is a result with that status.
+    """
+    from tinydiffusion.cli.config_file import to_words
+    from tinydiffusion.cli.plan import planned
+    from tinydiffusion.cli.start import start_sweep
+    from tinydiffusion.sweep.folder import in_grid_order
+
+    words = [*overrides, *to_words(settings)]
+    with planned(words, multirun=True) as plan:
+        results = start_sweep(plan, words, quiet).results
+    return [results[folder] for folder in in_grid_order(list(results))]
+
+
+def load(config: str | os.PathLike[str] | None = None, **settings: Any) -> LoadedPipeline:
+    """A pipeline in this process, from a file that `tune` wrote, from config keys, or from both.
+
+    It sets torch's thread count and the allocator as the measured cell had them. It raises
+    `UsageError` for a wrong request, `Unsupported` if that cannot run here, and `CellFailed` for
+    bad weights.
+    """
+    from tinydiffusion.cli.config_file import to_words
+    from tinydiffusion.cli.plan import planned
+    from tinydiffusion.loaded import LoadedPipeline
+
+    with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
+        return LoadedPipeline(plan.cells[0])

@@ -1,0 +1,43 @@
+"""`tinydiffusion report`: one page for any sweeps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tinydiffusion.analysis.external import write_ort_csv
+from tinydiffusion.analysis.groups import gather
+from tinydiffusion.analysis.report import write_report
+from tinydiffusion.cli.main import Parser
+from tinydiffusion.sweep.finding import find_results
+from tinydiffusion.sweep.folder import OUTPUTS, Sweep
+from tinydiffusion.sweep.runner import shown_path
+from tinydiffusion.sweep.tracking import REPORT
+
+_ABOUT = """\
+Write a self-contained HTML page, with Markdown and PNG plots beside it. A sweep is a folder, an
+MLflow run id, latest, previous or all. The default is latest, or all after an import."""
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("report", _ABOUT)
+    parser.add_argument("sweeps", nargs="*", metavar="SWEEP")
+    parser.add_argument(
+        "-o", "--out", type=Path, help="default: report/ in the sweep, or in outputs"
+    )
+    parser.add_argument("--ort-csv", type=Path, metavar="FILE", help="also ONNX Runtime's layout")
+    parser.add_store()
+    args = parser.parse_intermixed_args(words)
+    names = args.sweeps or ["all" if any(s.imported for s in Sweep.all()[:1]) else "latest"]
+    found = [one for name in names for one in find_results(name, args.uri)]
+    stored = list({one.folder or id(one): one for one in found}.values())
+    sweeps = [Path(name) for name in dict.fromkeys(one.sweep for one in stored)]
+    alone = len(sweeps) == 1 and (sweeps[0] / "sweep.json").exists()
+    title = f"Sweep {sweeps[0].name}" if len(sweeps) == 1 else f"{len(sweeps)} sweeps"
+    groups = gather(stored)
+    page = write_report(groups, title, args.out or (sweeps[0] if alone else OUTPUTS) / REPORT)
+    print(shown_path(page))
+    if args.ort_csv:
+        write_ort_csv(groups, args.ort_csv)
+        print(args.ort_csv)
+    return 0

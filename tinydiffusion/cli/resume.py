@@ -1,0 +1,39 @@
+"""`tinydiffusion resume`: runs what an interrupted sweep still lacks, under the same parent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tinydiffusion.cli.launcher import plugin_launcher
+from tinydiffusion.cli.main import Parser
+from tinydiffusion.cli.plan import planned
+from tinydiffusion.errors import UsageError
+from tinydiffusion.sweep.finding import find_folder
+from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.runner import plain_console, run_sweep
+from tinydiffusion.sweep.store import Store
+
+_ABOUT = """\
+Run the cells that have no result, and those that failed for an outside reason, such as a killed
+worker or a full disk. Finished cells stay as they are."""
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("resume", _ABOUT)
+    parser.add_argument("sweep", nargs="?", default="latest", help="a folder; default: latest")
+    parser.add_argument("--failed", action="store_true", help="run every failed cell again too")
+    parser.add_store()
+    args = parser.parse_args(words)
+    if (path := find_folder(args.sweep)) is None:
+        raise UsageError(f"No sweep under outputs/ has the run {args.sweep}. Give its folder.")
+    sweep = Sweep.open(path)
+    if sweep.imported:
+        raise UsageError(f"{path.name} was imported. Resume it on the machine that ran it.")
+    store = Store.of(sweep, args.uri)
+    with planned(sweep.launcher) as plan:
+        launcher = plugin_launcher(plan)
+        with sweep.held():
+            for _, folder, result in sweep.results():
+                if folder and result.status == "failed" and (result.transient or args.failed):
+                    (folder / "result.json").unlink()
+        return 0 if run_sweep(sweep, store, plain_console(), launcher).good else 1

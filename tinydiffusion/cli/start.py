@@ -1,0 +1,19 @@
+"""From a plan to a finished sweep, for the command line and the Python interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tinydiffusion.cli.launcher import plugin_launcher
+from tinydiffusion.cli.plan import Plan
+from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.runner import Ledger, plain_console, run_sweep
+from tinydiffusion.sweep.store import Store
+
+
+def start_sweep(plan: Plan, command: Sequence[str], quiet: bool = False) -> Ledger:
+    tracking, launcher = plan.settings[0].tracking, plugin_launcher(plan)
+    store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
+    chosen_by = plan.hydra_words if launcher else []
+    sweep = Sweep.create(plan.cells, command, store.record if store else {}, chosen_by)
+    return run_sweep(sweep, store, plain_console(quiet), launcher)

@@ -1,0 +1,73 @@
+"""`engine=mixed`: another engine for the text encoders, the denoiser and the VAE."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar
+
+from tinydiffusion.cache import Cache
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import StageEngine, Stages, bundled_engines, engine_class
+from tinydiffusion.engines.devices import TORCH_PROVIDERS
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.models.stage import Stage, StageCall
+
+_ENGINES = ("torch", "compile", "fused", "ort", "openvino", "trt", "trt_rtx", "coreml")
+_ROLES = ("clip", "unet", "vae")
+
+
+class Mixed(StageEngine):
+    providers = TORCH_PROVIDERS
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    options: ClassVar = {**dict.fromkeys(_ROLES, _ENGINES), "keep_freed_memory": bool}
+
+    def __init__(self, cell: Cell, cache: Cache) -> None:
+        super().__init__(cell, cache)
+        self.parts: dict[str, StageEngine] = {}
+        for role in ("unet", "clip", "vae"):  # the denoiser's precision wins in a shared engine
+            own = _own_cell(cell, role)
+            part = engine_class(own.engine_class)(own, cache)
+            assert isinstance(part, StageEngine)
+            part.warnings = self.warnings
+            self.runtime[own.engine] = self.parts.setdefault(own.engine, part).runtime
+
+    @classmethod
+    def probe(cls, cell: Cell) -> None:
+        for role in _ROLES:
+            own = _own_cell(cell, role)
+            engine = engine_class(own.engine_class)
+            engine.resolve(own)
+            if engine.providers[cell.provider] != cls.providers[cell.provider]:
+                raise Unsupported(f"{own.engine} cannot be mixed on provider={cell.provider}.")
+
+    def build(self, stages: Stages) -> None:
+        for name, part in self.parts.items():
+            part.build(self._share(name, stages))
+            whole = part.runtime.get("fp32_parts", [])
+            self.runtime["fp32_parts"] = [*self.runtime.get("fp32_parts", []), *whole]
+
+    def load(self, stages: Stages) -> dict[str, StageCall]:
+        shares = {name: self._share(name, stages) for name in self.parts}
+        loaded = (self.parts[name].load(share) for name, share in shares.items() if share)
+        return {name: call for calls in loaded for name, call in calls.items()}
+
+    def _share(self, engine: str, stages: Stages) -> dict[str, Stage]:
+        return {
+            name: stage
+            for name, stage in stages.items()
+            if self.cell.options[_role(stages[stage.shares or name])] == engine
+        }
+
+
+def _role(stage: Stage) -> str:
+    if stage.timed_as in ("encode", "vae", "safety"):
+        return "vae"
+    return "clip" if stage.timed_as == "clip" else "unet"
+
+
+def _own_cell(cell: Cell, role: str) -> Cell:
+    """That engine with its default options. Only the denoiser is ever quantised."""
+    options = bundled_engines()[cell.options[role]]
+    precision = "fp32" if cell.precision == "int8" and role != "unet" else cell.precision
+    name, target = options.pop("name"), options.pop("_target_")
+    return replace(cell, engine=name, engine_class=target, options=options, precision=precision)

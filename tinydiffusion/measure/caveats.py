@@ -1,0 +1,33 @@
+"""What a reader of a result should know about the request behind it."""
+
+from __future__ import annotations
+
+from tinydiffusion.models.families import FLUX
+from tinydiffusion.models.model import Model
+from tinydiffusion.models.pictures import control_picture
+
+
+def cut_prompt(model: Model) -> str | None:
+    """FLUX reads a prompt through T5; the others are cut where their CLIP is."""
+    name = "t5" if model.family is FLUX else next(iter(model.encoders))
+    tokens = model.encoders[name].tokens
+    texts = {text for p in model.cell.prompts[: model.cell.runs] for text in model.texts(p)}
+    longest, special = max(map(tokens.count, texts)), tokens.length - tokens.room
+    room = tokens.room * max(model.chunk_counts)
+    if longest <= room:
+        return None
+    hint = "" if model.cell.lpw or name == "t5" else " lpw=true keeps it whole."
+    return f"A prompt of {longest + special} tokens was cut to {room + special}.{hint}"
+
+
+def caveats(model: Model) -> list[str]:
+    cell, found = model.cell, []
+    if cell.negative_prompt and not model.guided:
+        found.append("The negative prompt has no effect, since nothing is guided away from it.")
+    if cell.verify and model.checkpoint.is_onnx:
+        found.append("Fidelity is not measured: the stock pipeline cannot run ONNX weights.")
+    if cell.warmup == 0:
+        found.append("With warmup=0 the first sample includes one-off costs.")
+    if cell.controlnet == "scribble" and control_picture(cell.control_image, (64, 64), True)[1]:
+        found.append("The control image was inverted: a scribble is light lines on black.")
+    return found

@@ -1,0 +1,214 @@
+"""Each kind of network in the stages' plain form: float32 tensors in, and one out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tinydiffusion.models.ports import residual_shapes
+
+
+class Adapter(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+        self.dtype = network.dtype
+
+
+class TextEncoder(Adapter):
+    def __init__(self, network: Any, penultimate: bool, pooled: bool) -> None:
+        super().__init__(network)
+        self.penultimate, self.pooled = penultimate, pooled
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        if not (self.penultimate or self.pooled):
+            return self.network(input_ids)[0].float()
+        output = self.network(input_ids, output_hidden_states=True)
+        tokens = output.hidden_states[-2] if self.penultimate else output.last_hidden_state
+        if not self.pooled:
+            return tokens.float()
+        summary = output.text_embeds if "text_embeds" in output else output.pooler_output
+        parts = [tokens, summary[:, None]]
+        widths = [int(part.shape[2]) for part in parts]
+        padded = [
+            F.pad(part, (0, max(widths) - width)) if width < max(widths) else part
+            for part, width in zip(parts, widths, strict=True)
+        ]
+        return torch.cat(padded, dim=1).float()
+
+
+class UnetLike(Adapter):
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        self.summarised = dict(network.config).get("addition_embed_type") == "text_time"
+
+    def split(self, extra: tuple[Tensor, ...]) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
+        """SDXL's two further inputs as keyword arguments, and the rest."""
+        if not self.summarised:
+            return {}, extra
+        added = {"text_embeds": extra[0].to(self.dtype), "time_ids": extra[1]}
+        return {"added_cond_kwargs": added}, extra[2:]
+
+
+class Tap(nn.Module):
+    """Keeps a layer's input."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor, temb: Tensor) -> Tensor:
+        self.seen = x
+        return self.layer(x, temb)
+
+
+class Denoiser(UnetLike):
+    def __init__(self, network: Any, steered: bool = False, cached: bool = False) -> None:
+        super().__init__(network)
+        self.steered, self.cached, self.config = steered, cached, dict(network.config)
+        if cached:
+            resnets = network.up_blocks[-1].resnets
+            resnets[-1] = Tap(resnets[-1])
+
+    def forward(
+        self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, *extra: Tensor
+    ) -> Tensor:
+        # The timestep stays float32: bf16 would turn 999 into 1000.
+        sample, text = sample.to(self.dtype), encoder_hidden_states.to(self.dtype)
+        options, rest = self.split(extra)
+        if self.cached and rest:
+            return self._shallow(sample, timestep, text, options, rest[0].to(self.dtype)).float()
+        if self.steered:
+            *down, middle = self._residuals(rest[0].to(self.dtype), sample)
+            options["down_block_additional_residuals"] = down
+            options["mid_block_additional_residual"] = middle
+        predicted = self.network(sample, timestep, text, **options, return_dict=False)[0]
+        if self.cached:
+            seen = self.network.up_blocks[-1].resnets[-1].seen
+            predicted = torch.cat([predicted, seen[:, : self.config["block_out_channels"][0]]], 1)
+        return predicted.float()
+
+    def _residuals(self, joined: Tensor, sample: Tensor) -> list[Tensor]:
+        parts, start = [], 0
+        for channels, height, width in residual_shapes(self.config, *sample.shape[2:]):
+            end = start + channels * height * width
+            parts.append(joined[:, start:end].reshape(sample.shape[0], channels, height, width))
+            start = end
+        return parts
+
+    def _shallow(
+        self, sample: Tensor, timestep: Tensor, text: Tensor, options: dict[str, Any], deep: Tensor
+    ) -> Tensor:
+        """DeepCache (Ma et al., 2024): only the outermost skip connection's two ends."""
+        unet, last = self.network, self.network.up_blocks[-1]
+        time = unet.time_embedding(unet.get_time_embed(sample, timestep))
+        if options:
+            time = time + unet.get_aug_embed(time, text, **options)
+        x = last.resnets[-1](torch.cat([deep, unet.conv_in(sample)], dim=1), time)
+        if hasattr(last, "attentions"):
+            x = last.attentions[-1](x, encoder_hidden_states=text, return_dict=False)[0]
+        return unet.conv_out(unet.conv_act(unet.conv_norm_out(x)))
+
+
+class ControlNet(UnetLike):
+    def forward(
+        self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, *extra: Tensor
+    ) -> Tensor:
+        options, (picture,) = self.split(extra)
+        sample, text, picture = (t.to(self.dtype) for t in (sample, encoder_hidden_states, picture))
+        down, middle = self.network(sample, timestep, text, picture, **options, return_dict=False)
+        return join_residuals(down, middle).float()
+
+
+class Mmdit(Adapter):
+    def forward(
+        self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, pooled: Tensor
+    ) -> Tensor:
+        inputs = (t.to(self.dtype) for t in (sample, encoder_hidden_states, pooled))
+        return self.network(*inputs, timestep.expand(sample.shape[0]), return_dict=False)[0].float()
+
+
+class Flux(Adapter):
+    def forward(
+        self,
+        sample: Tensor,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        pooled: Tensor,
+        guidance: Tensor | None = None,
+    ) -> Tensor:
+        batch, _, height, width = sample.shape
+        rows = torch.arange(height // 2, device=sample.device).float()[:, None]
+        columns = torch.arange(width // 2, device=sample.device).float()[None, :]
+        zeros = rows * columns * 0
+        predicted = self.network(
+            pack(sample).to(self.dtype),
+            encoder_hidden_states.to(self.dtype),
+            pooled.to(self.dtype),
+            timestep.expand(batch) / 1000,
+            img_ids=torch.stack([zeros, zeros + rows, zeros + columns], dim=2).reshape(-1, 3),
+            txt_ids=torch.zeros_like(encoder_hidden_states[0, :, :3]),
+            guidance=None if guidance is None else guidance.expand(batch),
+            return_dict=False,
+        )[0]
+        return unpack(predicted, height, width).float()
+
+
+class PictureEncoder(Adapter):
+    def forward(self, image: Tensor) -> Tensor:
+        """The latents' mean and deviation, or the latents alone if the VAE draws no sample."""
+        encoded = self.network.encode(image.to(self.dtype), return_dict=False)[0]
+        joined = encoded if torch.is_tensor(encoded) else torch.cat([encoded.mean, encoded.std], 1)
+        return joined.float()
+
+
+class Decoder(Adapter):
+    def forward(self, latent_sample: Tensor) -> Tensor:
+        return self.network.decode(latent_sample.to(self.dtype), return_dict=False)[0].float()
+
+
+class SafetyChecker(Adapter):
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        """How far past each concept's threshold the picture is."""
+        checker = self.network
+        seen = checker.visual_projection(checker.vision_model(pixel_values.to(self.dtype))[1])
+        seen = F.normalize(seen.float())
+
+        def excess(concepts: Tensor, thresholds: Tensor) -> Tensor:
+            return seen @ F.normalize(concepts.float()).T - thresholds.float()
+
+        special = excess(checker.special_care_embeds, checker.special_care_embeds_weights)
+        stricter = 0.01 * (special.amax(1, keepdim=True) > FLAGGED_ABOVE).float()
+        return excess(checker.concept_embeds, checker.concept_embeds_weights) + stricter
+
+
+FLAGGED_ABOVE = 0.0005  # the stock checker rounds to three places, then compares with 0
+
+
+class AttentionBlock(nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer, self.dtype = layer, next(layer.parameters()).dtype
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.layer(*(tensor.to(self.dtype) for tensor in inputs)).float()
+
+
+def join_residuals(down: list[Tensor], middle: Tensor) -> Tensor:
+    return torch.cat([residual.flatten(1) for residual in (*down, middle)], dim=1)
+
+
+def pack(latents: Tensor) -> Tensor:
+    """FLUX's tokens are 2x2 patches."""
+    batch, channels, height, width = latents.shape
+    patches = latents.reshape(batch, channels, height // 2, 2, width // 2, 2)
+    return patches.permute(0, 2, 4, 1, 3, 5).reshape(batch, -1, int(channels) * 4)
+
+
+def unpack(tokens: Tensor, height: int, width: int) -> Tensor:
+    batch, channels = tokens.shape[0], int(tokens.shape[2]) // 4
+    patches = tokens.reshape(batch, height // 2, width // 2, channels, 2, 2)
+    return patches.permute(0, 3, 1, 4, 2, 5).reshape(batch, channels, height, width)

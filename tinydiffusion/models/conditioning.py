@@ -1,0 +1,71 @@
+"""A prompt to what the denoiser reads, through the text stages of whichever engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tinydiffusion.models.families import FLUX
+from tinydiffusion.models.model import Model
+from tinydiffusion.models.stage import StageCall
+from tinydiffusion.models.tokens import Row
+
+
+class Text(NamedTuple):
+    """A row for each image. Under guidance, the negative prompt's rows come first."""
+
+    sequence: Tensor
+    pooled: Tensor | None
+    chunks: int
+
+
+def encode(model: Model, stages: Mapping[str, StageCall], prompt: str, device: str) -> Text:
+    chunks = model.chunks_for(prompt)
+    sequences, pooled = {}, []
+    for name, encoder in model.encoders.items():
+        count = 1 if name == "t5" else chunks
+        rows = [encoder.tokens.rows(text, count) for text in model.texts(prompt)]
+        outputs = [
+            stages[name](torch.tensor([row[i].ids for row in rows], device=device))
+            for i in range(count)
+        ]
+        length = encoder.tokens.length
+        joined = torch.cat([output[:, :length, : encoder.width] for output in outputs], dim=1)
+        sequences[name] = _stress(joined, rows)
+        if encoder.pooled_width:
+            pooled.append(outputs[0][:, length, : encoder.pooled_width])
+
+    def per_image(rows: Tensor) -> Tensor:
+        if model.zero_negative:
+            rows = torch.cat([torch.zeros_like(rows), rows])
+        return rows.repeat_interleave(model.cell.batch_size, dim=0)
+
+    summary = per_image(torch.cat(pooled, dim=1)) if pooled else None
+    return Text(per_image(_join(model, sequences)), summary, chunks)
+
+
+def _join(model: Model, sequences: dict[str, Tensor]) -> Tensor:
+    t5 = sequences.pop("t5", None)
+    if model.family is FLUX:
+        assert t5 is not None
+        return t5
+    clips = torch.cat(list(sequences.values()), dim=2)
+    if not model.family.flow:
+        return clips
+    if t5 is None:  # SD3 was trained to take zeros in its place
+        t5 = clips.new_zeros(len(clips), model.t5_tokens, model.text_width)
+    return torch.cat([F.pad(clips, (0, model.text_width - clips.shape[2])), t5], dim=1)
+
+
+def _stress(sequence: Tensor, rows: list[list[Row]]) -> Tensor:
+    """Scales each token, then the whole prompt back to its former size."""
+    weights = [[weight for chunk in text for weight in chunk.weights] for text in rows]
+    if all(weight == 1 for text in weights for weight in text):
+        return sequence
+    stressed = sequence * sequence.new_tensor(weights)[..., None]
+    before, after = (t.norm(dim=(1, 2), keepdim=True) for t in (sequence, stressed))
+    return stressed * (before / after)

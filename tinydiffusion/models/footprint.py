@@ -1,0 +1,99 @@
+"""The least memory that a cell needs, known before anything is downloaded."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.errors import CellFailed, Unsupported
+from tinydiffusion.models.architectures import ADD_ONS, NETWORKS, bundled
+from tinydiffusion.models.checkpoint import weight_files
+from tinydiffusion.models.families import expected_family
+
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
+# Values that a full-size decoder holds at once for each pixel: three maps of 256 channels, or
+# two of 128 when it works in pieces. Real peaks are higher, so no cell that fits is refused.
+_VALUES_PER_PIXEL = {"normal": 768, "low": 256}
+_FULL_SIZE_VAE = 5e7  # parameters
+
+
+def check_fits(cell: Cell, available: int | None, place: str, offloads: bool) -> None:
+    """With `offloads`, `memory=low` holds one whole network on the device; otherwise none."""
+    counts = _parameter_counts(cell)
+    if not available or (needed := _needed(cell, counts, offloads)) <= available:
+        return
+    family = expected_family(cell)
+    remedies = [
+        ("verify=false", {"verify": False}),
+        ("t5=false", {"t5": False}),
+        (f"precision={family.half}", {"precision": family.half}),
+        ("batch_size=1", {"batch_size": 1}),
+        ("height=512", {"height": min(cell.height, 512), "width": min(cell.width, 512)}),
+        ("memory=low", {"memory": "low"}),
+    ]
+    advice, steps, smaller = "Use a smaller model, or a larger machine.", [], cell
+    for words, changes in remedies:
+        changed = replace(smaller, **changes)  # type: ignore[arg-type]
+        after = _needed(changed, _parameter_counts(changed), offloads)
+        if words == "verify=false" or after < _needed(smaller, counts, offloads):
+            steps += [words] * (changed != smaller)
+            smaller, counts = changed, _parameter_counts(changed)
+        if after <= available:
+            advice = f"With {' '.join(steps)} it needs {after / 2**30:.1f} GB."
+            break
+    raise Unsupported(
+        f"This cell needs at least {needed / 2**30:.1f} GB of memory, and {place} has "
+        f"{available / 2**30:.1f} GB. {advice}"
+    )
+
+
+def _needed(cell: Cell, counts: dict[str, int], offloads: bool) -> int:
+    def held(precision: str, memory: str) -> int:
+        weights = sum(counts.values())
+        if memory == "low":
+            weights = max(counts.values(), default=0) * offloads
+        decodes = cell.part == "pipeline" and counts.get("vae", 0) > _FULL_SIZE_VAE
+        per_pixel = _VALUES_PER_PIXEL[memory] if decodes else 3
+        return _BYTES[precision] * (
+            weights + cell.batch_size * cell.height * cell.width * per_pixel
+        )
+
+    return max(held(cell.precision, cell.memory), held("fp32", "normal") * cell.verify)
+
+
+def _parameter_counts(cell: Cell) -> dict[str, int]:
+    """Empty for a hub id, whose size is unknown before its download."""
+    counts: dict[str, int] = {}
+    path = Path(cell.weights)
+    if path.is_absolute() and path.is_dir():
+        counts = {name: _stored(path / name) for name in NETWORKS}
+    elif path.is_absolute() or cell.weights in ("pretrained", "random"):
+        with suppress(KeyError):
+            parts = bundled(cell.model)
+            counts = {n: parts[n].get("parameters", 0) for n in NETWORKS if n in parts}
+    if not cell.t5:
+        counts.pop("text_encoder_3", None)
+    if cell.vae:
+        counts.pop("vae", None)
+    if cell.refiner == "true":
+        counts["refiner"] = bundled("sdxl_refiner")["unet"]["parameters"]
+    if cell.controlnet and cell.model == ADD_ONS["controlnet_scribble"]["base_model"]:
+        counts["controlnet"] = ADD_ONS["controlnet_scribble"]["parameters"]
+    if cell.part != "pipeline":
+        return {name: counts[name] for name in ("unet", "transformer") if name in counts}
+    return counts
+
+
+def _stored(folder: Path) -> int:
+    from safetensors import SafetensorError, safe_open
+
+    total = 0
+    with suppress(CellFailed, SafetensorError, OSError):  # loading will say what is wrong
+        for file in weight_files(folder):
+            with safe_open(file, "numpy") as tensors:
+                names = list(tensors.keys())
+                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    return total

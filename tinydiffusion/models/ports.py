@@ -1,0 +1,174 @@
+"""The inputs and output of each of a model's stages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tinydiffusion.models.families import FLUX, SD, SDXL
+from tinydiffusion.models.stage import Port
+
+if TYPE_CHECKING:
+    from tinydiffusion.models.model import Model
+
+_LATENTS = ("batch", None, "height", "width")
+_PIXELS = ("batch", None, "image_height", "image_width")
+
+
+class Outline(NamedTuple):
+    network: str
+    adapter: str  # a class in `adapters`
+    settings: dict[str, Any]  # that class's arguments
+    inputs: tuple[Port, ...]
+    output: Port
+    timed_as: str
+    max_batch: Callable[[int], int]
+    shares: str | None = None
+
+
+def outlines(model: Model) -> dict[str, Outline]:
+    """In running order."""
+    cell, shape = model.cell, model.latent_shape
+    found = dict(_text_encoders(model))
+    if model.from_picture and not model.follows_a_base:
+        moments = shape[1] * (
+            1 if model.checkpoint.component("vae")["class"].endswith("Tiny") else 2
+        )
+        inputs = (Port("image", (1, 3, cell.height, cell.width), _PIXELS),)
+        output = Port("moments", (1, moments, *shape[2:]), _LATENTS)
+        found["encode"] = Outline(
+            "vae", "PictureEncoder", {}, inputs, output, "encode", lambda n: 1
+        )
+    for name, outline in _denoisers(model):
+        found[name] = outline._replace(
+            shares=None if name == outline.timed_as else outline.timed_as
+        )
+    if not model.follows_a_base:
+        inputs = (Port("latent_sample", shape, _LATENTS),)
+        output = Port("image", (cell.batch_size, 3, cell.height, cell.width), _PIXELS)
+        found["vae"] = Outline("vae", "Decoder", {}, inputs, output, "vae", lambda n: n)
+    if "safety_checker" in model.checkpoint.networks:
+        side = model.checkpoint.config("safety_checker")["vision_config"].get("image_size", 224)
+        inputs = (Port("pixel_values", (cell.batch_size, 3, side, side), ("batch",)),)
+        output = Port("scores", (cell.batch_size, 17), ("batch",))
+        found["safety"] = Outline(
+            "safety_checker", "SafetyChecker", {}, inputs, output, "safety", lambda n: n
+        )
+    return found
+
+
+def variant(model: Model, name: str, chunks: int, guided: bool, shallow: bool = False) -> str:
+    """The stage for another shape of call. The plain name is that of the first prompt's first."""
+    longer = f"_x{chunks}" * (chunks != model.chunk_counts[0])
+    return name + longer + "_unguided" * (guided != model.guided) + "_shallow" * shallow
+
+
+def residual_shapes(config: Any, height: Any, width: Any) -> list[tuple[Any, Any, Any]]:
+    """Of a ControlNet's outputs. They travel flattened and joined, as one tensor."""
+    widths = config["block_out_channels"]
+    shapes = [(widths[0], height, width)]
+    for level, channels in enumerate(widths, start=1):
+        shapes += [(channels, height, width)] * config["layers_per_block"]
+        if level < len(widths):
+            height, width = (height + 1) // 2, (width + 1) // 2
+        shapes.append((channels, height, width))  # a downsampler's, or the middle block's
+    return shapes
+
+
+def axes_at(model: Model, height: int, width: int) -> dict[str, int]:
+    """The length of every axis that follows the picture's size."""
+    rows, columns = max(height // model.scale, 1), max(width // model.scale, 1)
+    axes = {"height": rows, "width": columns, "image_height": height, "image_width": width}
+    if "controlnet" in model.checkpoint.networks:
+        shapes = residual_shapes(model.checkpoint.config("controlnet"), rows, columns)
+        axes["residuals"] = sum(c * h * w for c, h, w in shapes)
+    return axes
+
+
+def _text_encoders(model: Model) -> Iterator[tuple[str, Outline]]:
+    texts = len(model.texts(""))
+    for name, encoder in model.encoders.items():
+        length, pooled = encoder.tokens.length, bool(encoder.pooled_width)
+        # The pooled embedding travels as one more token.
+        shape = (texts, length + pooled, max(encoder.width, encoder.pooled_width))
+        penultimate = name != "t5" and model.family not in (SD, FLUX)
+        yield (
+            name,
+            Outline(
+                encoder.network,
+                "TextEncoder",
+                {"penultimate": penultimate, "pooled": pooled},
+                (Port("input_ids", (texts, length), ("batch",), "int64"),),
+                Port("text_embeddings", shape, ("batch",)),
+                "clip",
+                lambda images: 2,  # the prompt and the negative prompt
+            ),
+        )
+
+
+def _denoisers(model: Model) -> Iterator[tuple[str, Outline]]:
+    cell, family = model.cell, model.family
+    config = model.checkpoint.config(family.denoiser)
+    drops_guidance = model.guided and cell.guided_steps(model.calls) < model.calls
+    spatial = model.latent_shape[2:]
+    for chunks, guided in itertools.product(
+        model.chunk_counts, [model.guided, *[False] * drops_guidance]
+    ):
+        batch = cell.batch_size * (2 if guided else 1)
+        sample = Port("sample", (batch, *model.latent_shape[1:]), _LATENTS, twins=guided)
+        shared = (
+            sample,
+            Port("timestep", (1,)),  # fractional under some schedulers, so never an integer
+            Port(
+                "encoder_hidden_states",
+                (batch, model.text_length(chunks), model.text_width),
+                ("batch", "tokens"),
+                per_image=True,
+            ),
+            *_summaries(model, batch),
+        )
+        plain = output = Port("out_sample", sample.shape, _LATENTS)
+
+        inputs, settings = shared, {}
+        if "controlnet" in model.checkpoint.networks:
+            length = axes_at(model, cell.height, cell.width)["residuals"]
+            residuals = Port("residuals", (batch, length), ("batch", "residuals"))
+            picture = Port("control_image", (batch, 3, cell.height, cell.width), _PIXELS)
+            yield (
+                variant(model, "controlnet", chunks, guided),
+                Outline(
+                    "controlnet",
+                    "ControlNet",
+                    {},
+                    (*shared, picture),
+                    residuals,
+                    "controlnet",
+                    _twice,
+                ),
+            )
+            inputs, settings = (*shared, residuals), {"steered": True}
+        if cell.deep_cache > 1:  # the features travel as further channels of the prediction
+            width = config["block_out_channels"][0]
+            output = Port("out_and_deep", (batch, sample.shape[1] + width, *spatial), _LATENTS)
+            settings = {"cached": True}
+        adapter = "Flux" if family is FLUX else "Mmdit" if family.flow else "Denoiser"
+        whole = Outline(family.denoiser, adapter, settings, inputs, output, "unet", _twice)
+        yield variant(model, "unet", chunks, guided), whole
+        if cell.deep_cache > 1:
+            deep = Port("deep", (batch, width, *spatial), _LATENTS)
+            shallow = whole._replace(inputs=(*shared, deep), output=plain)
+            yield variant(model, "unet", chunks, guided, shallow=True), shallow
+
+
+def _summaries(model: Model, batch: int) -> Iterator[Port]:
+    if width := sum(encoder.pooled_width for encoder in model.encoders.values()):
+        yield Port("pooled", (batch, width), ("batch",))
+    if model.family is SDXL:
+        yield Port("time_ids", (batch, len(model.time_ids(negative=False))), ("batch",))
+    if model.embeds_guidance:
+        yield Port("guidance", (1,))
+
+
+def _twice(images: int) -> int:
+    return 2 * images

@@ -1,0 +1,90 @@
+"""One run of the stock pipeline, with an input and the output of each stage in the stages' form."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tinydiffusion.models import loop
+from tinydiffusion.models.adapters import join_residuals, unpack
+from tinydiffusion.models.families import FLUX
+from tinydiffusion.models.model import Model
+from tinydiffusion.models.stock import around, clocked, load_stock
+
+_LOOPED = ("controlnet", "unet", "refiner_unet")
+
+
+@torch.no_grad()
+def record_stock(model: Model, device: str) -> dict[str, Tensor]:
+    """`images`, and for each stage `<stage>.<input>` and `<stage>.output`."""
+    stock, prompt = load_stock(model, device), model.cell.prompt(0)
+    pipeline = clocked(stock, model, device)
+    calls: dict[str, dict[str, Any]] = {}
+    counts = dict.fromkeys(_LOOPED, 0)
+
+    def keep(stage: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if stage == "vae":
+            calls[stage] = {"latent_sample": args[0], "output": output[0]}
+            return output
+        if counts[stage] <= model.calls // 2:  # the middle of the trajectory
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            calls[stage] = _as_ports(model, stage, given, output)
+        counts[stage] += 1
+        return output
+
+    with ExitStack() as hooks:
+        hooks.enter_context(around(stock.base.vae, "decode", partial(keep, "vae")))
+        for name in filter(model.stages.__contains__, _LOOPED):
+            hooks.enter_context(around(stock.network(model, name), "forward", partial(keep, name)))
+        generation = pipeline.generate(prompt, loop.Untimed())
+
+    # The other stages are cheap, and the stock pipeline calls them in other shapes.
+    for name, encoder in model.encoders.items():
+        ids = [encoder.tokens.rows(text, 1)[0].ids for text in model.texts(prompt)]
+        calls[name] = {"input_ids": torch.tensor(ids)}
+    if picture := loop.cell_sources(model).init:
+        calls["encode"] = {"image": loop.to_tensor(picture, "cpu") * 2 - 1}
+    if model.cell.safety_checker:
+        images = loop.to_images(calls["vae"]["output"])
+        calls["safety"] = {"pixel_values": loop.safety_input(model)(images)}
+
+    tensors = {"images": torch.from_numpy(np.stack([np.asarray(i) for i in generation.images]))}
+    for name, call in calls.items():
+        stage = model.stages[name]
+        inputs = [port.zeros().copy_(call[port.name]) for port in stage.inputs]
+        if "output" not in call:
+            call["output"] = pipeline.stages[name](*(tensor.to(device) for tensor in inputs))
+        tensors |= {f"{name}.{p.name}": t for p, t in zip(stage.inputs, inputs, strict=True)}
+        tensors[f"{name}.output"] = stage.output.zeros().copy_(call["output"])
+    return tensors
+
+
+def _as_ports(model: Model, stage: str, given: dict[str, Any], output: Any) -> dict[str, Any]:
+    added = given.get("added_cond_kwargs") or {}
+    ports = {
+        "sample": given.get("sample", given.get("hidden_states")),
+        "timestep": given["timestep"].flatten()[:1],
+        "encoder_hidden_states": given["encoder_hidden_states"],
+        "pooled": added.get("text_embeds", given.get("pooled_projections")),
+        "time_ids": added.get("time_ids"),
+        "control_image": given.get("controlnet_cond"),
+        "output": output[0],
+    }
+    if stage == "controlnet":
+        ports["output"] = join_residuals(*output) / given["conditioning_scale"]
+    if down := given.get("down_block_additional_residuals"):
+        ports["residuals"] = join_residuals(down, given["mid_block_additional_residual"])
+    if model.family is FLUX:
+        ports |= {
+            name: unpack(ports[name], *model.latent_shape[2:]) for name in ("sample", "output")
+        }
+        ports["timestep"] = ports["timestep"] * 1000
+        ports["guidance"] = torch.tensor([model.cell.guidance])
+    return ports

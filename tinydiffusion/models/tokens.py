@@ -1,0 +1,68 @@
+"""Prompts to token ids, in the fixed shapes that the text stages take."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tinydiffusion.models.checkpoint import Checkpoint
+from tinydiffusion.models.weighting import weighted_ids
+
+MAX_CHUNKS = 32
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    weights: list[float]
+
+
+class Tokens:
+    """One text encoder's tokenizer. CLIP takes a long prompt in chunks; T5 takes one row."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, network: str, length: int, is_t5: bool, weighted: bool
+    ) -> None:
+        self.folder = checkpoint.tokenizers[network]
+        self.options = checkpoint.tokenizer_options.get(network, {})
+        self.length, self.is_t5, self.weighted = length, is_t5, weighted
+        self.room = length - (1 if is_t5 else 2)  # beside the start and end tokens
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        import transformers
+
+        if self.folder is None:
+            return transformers.ByT5Tokenizer()
+        if self.is_t5:
+            return transformers.AutoTokenizer.from_pretrained(self.folder)
+        return transformers.CLIPTokenizer.from_pretrained(
+            self.folder, model_max_length=self.length, **self.options
+        )
+
+    def count(self, text: str) -> int:
+        return len(self._ids(text)[0])
+
+    def chunks(self, text: str) -> int:
+        if self.is_t5 or not self.weighted:
+            return 1
+        return min(max(1, math.ceil(self.count(text) / self.room)), MAX_CHUNKS)
+
+    def rows(self, text: str, chunks: int) -> list[Row]:
+        """Exactly `chunks` rows. What they have no room for is cut."""
+        ids, weights = self._ids(text)
+        start = [] if self.is_t5 else [self.tokenizer.bos_token_id]
+        rows = []
+        for first in range(0, chunks * self.room, self.room):
+            part = slice(first, first + self.room)
+            row = [*start, *ids[part], self.tokenizer.eos_token_id]
+            row += [self.tokenizer.pad_token_id] * (self.length - len(row))
+            stress = [1.0] * len(start) + weights[part]
+            rows.append(Row(row, stress + [1.0] * (self.length - len(stress))))
+        return rows
+
+    def _ids(self, text: str) -> tuple[list[int], list[float]]:
+        if self.weighted:
+            return weighted_ids(self.tokenizer, text)
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return ids, [1.0] * len(ids)

@@ -1,0 +1,68 @@
+"""From what a user types for a sweep to its results: a folder, a run id, `latest`, `previous`."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from pathlib import Path
+
+from tinydiffusion.analysis.groups import Stored
+from tinydiffusion.errors import UsageError, first_line
+from tinydiffusion.files import scrub
+from tinydiffusion.result import Result
+from tinydiffusion.sweep.folder import OUTPUTS, Sweep, read_results
+from tinydiffusion.sweep.store import Store, children
+
+_RECENT = ("latest", "previous")
+
+
+def find_folder(name: str) -> Path | None:
+    """None for a run id that no folder here has."""
+    if name in _RECENT:
+        own = [sweep for sweep in Sweep.all() if not sweep.imported]
+        if len(own) <= _RECENT.index(name):
+            raise UsageError(f"There is no {name} sweep under {OUTPUTS}/ in this folder.")
+        return own[_RECENT.index(name)].path
+    for path in (Path(name).expanduser(), OUTPUTS / name):
+        if path.is_dir():
+            return path.resolve()
+    if re.fullmatch(r"[0-9a-f]{32}", name):
+        return next((s.path for s in Sweep.all() if s.mlflow.get("run_id") == name), None)
+    raise UsageError(f"{name} is none of: a sweep's folder, an MLflow run id, latest, previous.")
+
+
+def find_results(name: str, uri: str | None) -> list[Stored]:
+    """A folder may also be one cell's, or hold many sweeps, as `outputs` does."""
+    path = OUTPUTS.absolute() if name == "all" else find_folder(name)
+    if path is None:
+        found = _from_mlflow(name, Store.at(uri))
+    elif (path / "result.json").exists():
+        found = [Stored(str(path), path, Result.load(path))]
+    else:
+        sweeps = [path, *sorted(file.parent for file in path.glob("[!.]*/sweep.json"))]
+        found = [one._replace(sweep=str(s)) for s in sweeps for one in read_results(s)]
+    if not found:
+        raise UsageError(f"{name} holds no result. If it was interrupted: tinydiffusion resume.")
+    return found
+
+
+def _from_mlflow(run_id: str, store: Store) -> list[Stored]:
+    if store.database and not store.database.exists():
+        raise UsageError(f"There is no {store.database} to look up {run_id} in. Give --uri.")
+    try:
+        client = store.connect(patient=True)
+        run = client.get_run(run_id)
+        runs = children(client, run.info.experiment_id, run_id) or [run]
+        found = []
+        for child in sorted(runs, key=lambda one: one.data.tags.get("cell", "")):
+            with tempfile.TemporaryDirectory() as folder:
+                client.download_artifacts(child.info.run_id, "result.json", folder)
+                found.append(Stored(run_id, None, Result.load(Path(folder))))
+    except UsageError:
+        raise
+    except Exception as error:  # from MLflow, SQLAlchemy, the HTTP client or an artifact store
+        raise UsageError(
+            scrub(f"Cannot read run {run_id} from {store.uri}: {first_line(error)[:200]}")
+            + " Check the id, and --uri."
+        ) from error
+    return found
