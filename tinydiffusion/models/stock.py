@@ -59,6 +59,8 @@ def stock_pipeline(model: Model, device: str, shared: Mapping[str, Any] | None =
     options = {key: value for key, value in model.checkpoint.index.items() if key in _INDEX_OPTIONS}
     options |= {"requires_safety_checker": False, "add_watermarker": False}
     parts |= {p.name: options[p.name] for p in accepted if p.name in options}
+    if model.precision_of("vae") != model.precision:  # it is in fp32 for good, and stays so
+        parts["vae"].register_to_config(force_upcast=False)
     return cls(**parts).to(device)
 
 
@@ -174,10 +176,12 @@ def _hooks(stock: Stock, model: Model, timer: Timer, decoded: list[torch.Tensor]
         timer.mark("unet")
         return then_mark("controlnet", spanning, "controlnet_call", original, *args, **kwargs)
 
-    def decode(original: Any, latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def in_vae_type(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor.to(DTYPES[model.precision_of("vae")]), *args, **kwargs)
+
+    def decode(original: Any, *args: Any, **kwargs: Any) -> Any:
         timer.mark("refiner" if stock.refiner else "unet")
-        latents = latents.to(DTYPES[model.precision_of("vae")])
-        output = then_mark("vae", original, latents, *args, **kwargs)
+        output = then_mark("vae", in_vae_type, original, *args, **kwargs)
         decoded.append(output[0])
         return output
 
@@ -195,6 +199,7 @@ def _hooks(stock: Stock, model: Model, timer: Timer, decoded: list[torch.Tensor]
     ]
     if model.from_picture:
         hooks.append((base, "prepare_latents", partial(then_mark, "encode")))
+        hooks.append((base.vae, "encode", in_vae_type))
     if model.cell.controlnet:
         hooks.append((base.controlnet, "forward", steer))
     if stock.refiner:
