@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,8 @@ def test_the_driver_never_imports_torch(tmp_path):
     modules = imported_by(
         "from tinydiffusion.cli.main import main\n"
         "main(['doctor', '--quick', sys.argv[1]]); main(['engine=optimum', 'engine.python=null', "
-        "sys.argv[1]])",
+        "sys.argv[1]])\n"
+        "main(['report']); main(['resume']); main(['import', 'outputs'])",
         f"cache_dir={tmp_path}",
     )
     assert {"hydra", "mlflow"} <= modules
@@ -37,6 +39,25 @@ def test_the_worker_never_imports_hydra_or_mlflow(bench):
     )
     assert "torch" in modules
     assert not {"hydra", "omegaconf", "mlflow"} & modules
+
+
+@pytest.mark.parametrize(
+    ("folders", "banned"),
+    [
+        ("cli sweep analysis", "torch diffusers transformers"),
+        (
+            "measure models engines kernels",
+            "hydra omegaconf mlflow tinydiffusion.cli tinydiffusion.sweep tinydiffusion.analysis",
+        ),
+    ],
+)
+def test_no_module_breaks_the_import_rule_on_any_path(folders, banned):
+    files = [
+        f for name in folders.split() for f in (TESTS.parent / "tinydiffusion" / name).glob("*.py")
+    ]
+    names = "|".join(map(re.escape, banned.split()))
+    pattern = re.compile(rf"^\s*(from|import) ({names})\b", re.M)
+    assert len(files) > 20 and [f.name for f in files if pattern.search(f.read_text("utf-8"))] == []
 
 
 def test_telemetry_is_off():

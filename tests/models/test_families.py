@@ -159,6 +159,44 @@ def test_low_memory(bench, words, case):
     assert bench.ok(*words(case), "engine=fused", "memory=low").fidelity["psnr_db"] >= 50
 
 
+@slow
+@pytest.mark.parametrize(
+    ("case", "precision"), [("sdxl_controlnet", "fp16"), ("sd35", "bf16"), ("flux_dev", "bf16")]
+)
+def test_tensorrt_builds_each_familys_half_type_in_a_dynamic_profile(
+    bench, words, cuda, case, precision
+):
+    dynamic = ("engine.dynamic=true", "engine.min_size=32", "engine.max_size=128")
+    result = bench.ok(*words(case), "engine=trt_double", f"precision={precision}", *dynamic)
+    assert result.fidelity["psnr_db"] > 25
+
+
+@slow
+@pytest.mark.parametrize("case", ["sdxl_controlnet", "sd3", "flux_dev"])
+def test_compile(bench, words, case):
+    assert bench.ok(*words(case), "engine=compile").fidelity["psnr_db"] >= 50
+
+
+@slow
+@pytest.mark.parametrize(
+    ("case", "layer", "width"),
+    [
+        ("sdxl", "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_v", 32),
+        ("sd3", "transformer.transformer_blocks.0.attn.to_v", 16),
+        ("flux_dev", "transformer.transformer_blocks.0.attn.to_v", 32),
+    ],
+)
+def test_a_lora_for_each_family(bench, words, case, layer, width):
+    pair = {f"{layer}.lora_{side}.weight": torch.eye(width) for side in "AB"}
+    save_file(pair, "unit.safetensors")
+    name, _, path = layer.partition(".")
+    before, after = (
+        bench.model(*words(case), *lora).network(name, "fp32").get_submodule(path).weight
+        for lora in ((), ("lora=unit.safetensors",))
+    )
+    torch.testing.assert_close(after - before, torch.eye(width))
+
+
 @pytest.mark.parametrize("engine", ["torch", "diffusers"])
 def test_a_blanked_picture_is_flagged_and_not_failed(bench, shelf, engine):
     result = bench.ok(f"weights={shelf['strict']}", "safety_checker=true", f"engine={engine}")

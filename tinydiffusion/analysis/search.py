@@ -19,7 +19,7 @@ class Trial(NamedTuple):
     choice: Choice
     result: Result
     stages_ms: dict[str, float]  # for the whole request, though the trial may have had fewer steps
-    whole: bool  # it ran every step, and was verified
+    whole: bool  # it was verified end to end
 
     @property
     def total_ms(self) -> float:

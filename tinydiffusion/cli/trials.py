@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tinydiffusion.sweep.process import run_cell
 from tinydiffusion.sweep.runner import Ledger
 
 SCREENING_STEPS = 2
-SHORT_GENERATION_S = 2.0  # below this, a process costs more than its runs, so nothing is cut short
+SHORT_GENERATION_MS = 2000  # below this, a process costs more than its runs, so none is cut short
 CLOSING_S = 6  # for the report and MLflow
 _LOOPED = ("unet", "controlnet", "refiner")
 
@@ -30,8 +31,9 @@ class Trials:
         self.ledger, self.work, self.config_dir = ledger, work, config_dir
         self.deadline = deadline - CLOSING_S
         self.skipped = 0
-        self._generations_s: list[float] = []  # each trial's, for the whole request
-        self._start_s = 0.0  # what a process has cost at least, beside its runs
+        self._budget_s = self.deadline - time.monotonic()
+        self._seen: list[Trial] = []
+        self._start_s = 0.0  # the least that a process has cost beside its runs
         self._has_reference = False
 
     def run(self, choice: Choice, whole: bool, final: bool = False) -> Trial | None:
@@ -41,50 +43,63 @@ class Trials:
             engine_class(asked.engine_class).resolve(asked)
         except (UsageError, Unsupported):
             return None
-        cell = self._shortened(asked, whole, final)
-        left_s = self.deadline - time.monotonic() - (0 if final else self._cost_s(1))
-        if left_s <= max(1, self._cost_s(cell.warmup + cell.runs) if whole else self._start_s):
-            if not (final and left_s > self._cost_s(1)):
-                self.skipped += 1
-                return None
-            cell = replace(cell, warmup=0, runs=1)
+        left_s = self.deadline - time.monotonic() - (0 if final else self._reserve_s(asked))
+        fitting = (c for c in self._forms(asked, whole, final) if self._cost_s(c, asked) < left_s)
+        if (cell := next(fitting, None)) is None:
+            self.skipped += 1
+            return None
         # One slow build must leave time for the other candidates.
-        share = 0.5 if self._generations_s and not whole else 1
+        share = 0.5 if self._seen and not whole else 1
         started = time.monotonic()
-        result = self._measure(replace(cell, timeout=round(left_s * share, 1)), choice, final)
+        result = self._measure(replace(cell, timeout=max(1, round(left_s * share))), choice, final)
         if result.status != "ok":
             return None
-        trial = Trial(choice, result, _stages_ms(result, asked.steps / cell.steps), whole)
         runs_s = (result.median_ms("total") or 0) / 1000 * (cell.warmup + cell.runs)
         spent_s = max(time.monotonic() - started - runs_s, 0.1)
         self._start_s = min(self._start_s or spent_s, spent_s)
-        self._generations_s.append(trial.total_ms / 1000)
-        self._has_reference |= whole
-        return trial
+        self._has_reference |= whole and cell.steps == asked.steps
+        self._seen.append(
+            Trial(choice, result, _stages_ms(result, asked.steps / cell.steps), whole)
+        )
+        return self._seen[-1]
 
-    def _cost_s(self, generations: int) -> float:
-        """Of a verified trial. The reference picture takes about as long as the slowest."""
-        if not self._generations_s:
-            return 0
-        reference_s = 0 if self._has_reference else self._start_s + max(self._generations_s)
-        return 1.2 * (self._start_s + generations * min(self._generations_s) + reference_s)
-
-    def _shortened(self, cell: Cell, whole: bool, final: bool) -> Cell:
-        known = self._generations_s
-        short = min(known) < SHORT_GENERATION_S if known else cell.model == "tiny"
+    def _forms(self, cell: Cell, whole: bool, final: bool) -> Iterator[Cell]:
+        """The ways to run a trial, the best first."""
+        fastest_ms = min((trial.total_ms for trial in self._seen), default=None)
+        short = fastest_ms < SHORT_GENERATION_MS if fastest_ms else cell.model == "tiny"
+        cell = replace(cell, verify=whole)
         if final:
-            return replace(
-                cell, verify=True, runs=max(cell.runs, 15) if short else min(cell.runs, 3)
-            )
-        if short:
-            return replace(cell, verify=whole, warmup=1, runs=5)
-        if whole:
-            return replace(cell, verify=True, warmup=0, runs=1)
-        # Image-to-image runs only a share of its steps.
-        partial = cell.init_image or cell.refiner or cell.model == "sdxl_refiner"
-        share = min(cell.strength or expected_family(cell).strength, cell.refiner_strength)
-        steps = min(cell.steps, int(SCREENING_STEPS / (share if partial else 1)) + bool(partial))
-        return replace(cell, verify=False, warmup=1, runs=1, steps=steps)
+            yield replace(cell, runs=max(cell.runs, 15) if short else min(cell.runs, 3))
+        elif short:
+            yield replace(cell, warmup=1, runs=5)
+        if not whole:
+            yield replace(cell, warmup=1, runs=1, steps=_few_steps(cell))
+            return
+        # Fewer steps still prove a winner, but say nothing of what a lossy option costs.
+        least = _few_steps(cell) if final and not cell.lossy else cell.steps
+        for steps in range(cell.steps, least - 1, -1):
+            yield replace(cell, warmup=0, runs=1, steps=steps)
+
+    def _reserve_s(self, asked: Cell) -> float:
+        """For confirming the winner: with every step, unless that takes most of the budget."""
+        once = replace(asked, verify=True, warmup=0, runs=1)
+        whole_s = self._cost_s(once, asked)
+        shortest_s = self._cost_s(replace(once, steps=_few_steps(asked)), asked)
+        return whole_s if whole_s < self._budget_s / 2 else shortest_s
+
+    def _cost_s(self, cell: Cell, asked: Cell) -> float:
+        """A guess. The reference picture takes about as long as the slowest engine."""
+        if not self._seen:
+            return 1
+        unrun = 1 - cell.steps / asked.steps
+        times_s = [
+            (trial.total_ms - unrun * sum(trial.stages_ms[name] for name in _LOOPED)) / 1000
+            for trial in self._seen
+        ]
+        cached = not cell.verify or (self._has_reference and not unrun)
+        reference_s = 0 if cached else self._start_s + max(times_s)
+        generations = cell.warmup + cell.runs + cell.verify
+        return 1.2 * (self._start_s + generations * min(times_s) + reference_s)
 
     def _measure(self, cell: Cell, choice: Choice, final: bool) -> Result:
         usual = DEFAULTS | {"precision": "auto", "threads": None}
@@ -104,6 +119,14 @@ class Trials:
             outcome += "" if psnr_db is None else f", {psnr_db:.1f} dB"
         self.ledger.console.print(f"{'confirming ' * final}{label}: {outcome}")
         return result
+
+
+def _few_steps(cell: Cell) -> int:
+    """Image-to-image runs only a share of its steps."""
+    if not (cell.init_image or cell.refiner or cell.model == "sdxl_refiner"):
+        return min(cell.steps, SCREENING_STEPS)
+    share = min(cell.strength or expected_family(cell).strength, cell.refiner_strength)
+    return min(cell.steps, int(SCREENING_STEPS / share) + 1)
 
 
 def _stages_ms(result: Result, more_steps: float) -> dict[str, float]:

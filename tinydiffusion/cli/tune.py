@@ -173,7 +173,7 @@ def _summary(best: Trial) -> str:
     result, lossy = best.result, {"deep_cache", "guidance_until"} & _changes(best.choice).keys()
     psnr_db = (result.fidelity or {}).get("psnr_db")
     return (
-        f"{result.median_ms('total'):,.1f} ms a generation, "
+        f"{result.median_ms('total'):,.1f} ms for {result.config['steps']} steps, "
         f"{result.peak_gpu_mb or result.peak_rss_mb:,.0f} MB"
         + (f", {psnr_db:.1f} dB from the stock picture" if psnr_db is not None else "")
         + " (lossy)" * bool(lossy)

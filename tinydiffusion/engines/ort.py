@@ -78,9 +78,7 @@ class Ort(StageEngine):
             self.warnings.append("ONNX Runtime computes in fp32 where the CPU has no fp16 kernel.")
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
-        calls = {name: self._load(stage, self.files[name]) for name, stage in stages.items()}
-        print("Fused operators:", self.runtime["fusions"])
-        return calls
+        return {name: self._load(stage, self.files[name]) for name, stage in stages.items()}
 
     def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         from tinydiffusion.models.loop import Untimed

@@ -45,7 +45,7 @@ def main() -> None:
                 result.save(folder)
             except OSError:
                 os._exit(COULD_NOT_SAVE)
-        print(result.status, result.error or "")
+        print(result.status, result.error or result.runtime)
         status = int(result.status != "ok")
     # Tearing down torch takes a second or more, and some runtimes crash while they do it.
     sys.stdout.flush()

@@ -99,7 +99,9 @@ def gather(cell: Cell, cache: Cache) -> Ready:
 
 
 def import_networks() -> None:
-    import tinydiffusion.models.networks  # noqa: F401
+    """Both libraries import lazily, and these bring nearly all that any model needs."""
+    from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
+    from transformers import CLIPTextModel, CLIPTokenizer  # noqa: F401
 
 
 def start_torch(cell: Cell) -> None:

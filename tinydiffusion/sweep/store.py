@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,8 @@ from tinydiffusion.files import scrub
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
 
 _CLIENT_DEFAULTS = {
-    # One call to a dead server would block for 4 minutes. With these, a silent one costs 8 s.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
+    # One call to a dead server would block for 4 minutes. A retry could also create a run twice.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "4",
     "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",  # a background upload would slow the next cell
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -79,7 +77,8 @@ class Store:
         logging.getLogger("alembic").setLevel(logging.ERROR)
         with self._alone():
             if self.database and not self.database.exists():
-                _create_database(self.database)
+                with suppress(ImportError):  # a later MLflow may move its helper
+                    _create_database(self.database)
             mlflow.set_tracking_uri(self.uri)  # traces ignore the client's own URI
             return mlflow.MlflowClient(self.uri)
 
