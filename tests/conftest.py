@@ -7,6 +7,7 @@ from hypothesis import settings
 
 import tinydiffusion  # noqa: F401  (switches telemetry off before any library loads)
 from tinydiffusion.measure import nvidia
+from tinydiffusion.measure.worker import import_networks
 from tinydiffusion.models.architectures import TINY
 
 from fake_tensorrt import Cuda
@@ -59,6 +60,7 @@ def shelf(tmp_path_factory):
 @pytest.fixture
 def cuda(monkeypatch):
     pytest.importorskip("tensorrt_rtx_bindings")
+    import_networks()  # diffusers reads torch.cuda on import
     return Cuda(monkeypatch)
 
 

@@ -76,6 +76,8 @@ class Compiled(Eager):
         compiled = torch.compile(module, mode=mode, dynamic=False, fullgraph=True)
         # Inputs are copied into these, so strides and views never trigger another compilation.
         buffers = [port.zeros(self.device) for port in stage.inputs]
+        if not buffers[0].is_floating_point():
+            module(*buffers)  # a text encoder installs hooks at its first call, which no trace can
 
         def call(stance: str, *inputs: torch.Tensor) -> torch.Tensor:
             for buffer, tensor in zip(buffers, inputs, strict=True):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed, Unsupported
@@ -22,27 +24,22 @@ _FULL_SIZE_VAE = 5e7  # parameters
 
 def check_fits(cell: Cell, available: int | None, place: str, offloads: bool) -> None:
     """With `offloads`, `memory=low` holds one whole network on the device; otherwise none."""
-    counts = _parameter_counts(cell)
-    if not available or (needed := _needed(cell, counts, offloads)) <= available:
+    if not available or (needed := _needed(cell, offloads)) <= available:
         return
-    family = expected_family(cell)
-    remedies = [
-        ("verify=false", {"verify": False}),
-        ("t5=false", {"t5": False}),
-        (f"precision={family.half}", {"precision": family.half}),
-        ("batch_size=1", {"batch_size": 1}),
-        ("height=512", {"height": min(cell.height, 512), "width": min(cell.width, 512)}),
-        ("memory=low", {"memory": "low"}),
-    ]
-    advice, steps, smaller = "Use a smaller model, or a larger machine.", [], cell
-    for words, changes in remedies:
-        changed = replace(smaller, **changes)  # type: ignore[arg-type]
-        after = _needed(changed, _parameter_counts(changed), offloads)
-        if words == "verify=false" or after < _needed(smaller, counts, offloads):
-            steps += [words] * (changed != smaller)
-            smaller, counts = changed, _parameter_counts(changed)
-        if after <= available:
-            advice = f"With {' '.join(steps)} it needs {after / 2**30:.1f} GB."
+    half = expected_family(cell).half
+    remedies: dict[str, dict[str, Any]] = {
+        "t5=false": {"t5": False},
+        "batch_size=1": {"batch_size": 1},
+        "verify=false": {"verify": False},
+        f"precision={half}": {"precision": half},
+        "memory=low": {"memory": "low"},
+        "height=512": {"height": min(cell.height, 512), "width": min(cell.width, 512)},
+    }
+    advice = "Use a smaller model, or a larger machine."
+    for some in (some for n in range(1, 7) for some in combinations(remedies, n)):  # fewest first
+        changes = {key: value for words in some for key, value in remedies[words].items()}
+        if _needed(replace(cell, **changes), offloads) <= available:
+            advice = f"Try {' '.join(some)}."
             break
     raise Unsupported(
         f"This cell needs at least {needed / 2**30:.1f} GB of memory, and {place} has "
@@ -50,7 +47,9 @@ def check_fits(cell: Cell, available: int | None, place: str, offloads: bool) ->
     )
 
 
-def _needed(cell: Cell, counts: dict[str, int], offloads: bool) -> int:
+def _needed(cell: Cell, offloads: bool) -> int:
+    counts = _parameter_counts(cell)
+
     def held(precision: str, memory: str) -> int:
         weights = sum(counts.values())
         if memory == "low":
