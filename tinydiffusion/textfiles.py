@@ -14,7 +14,7 @@ _GROUPED = r"[+-]?[1-9]\d{0,2}(?:[{mark}]\d{3})+"
 
 
 class Sheet(NamedTuple):
-    header: list[str]  # stripped, in lower case
+    header: list[str]  # stripped, in lower case, with underscores
     rows: list[list[str]]  # without empty rows and repeats of the header
     delimiter: str
 
@@ -57,7 +57,7 @@ def find_sheet(text: str, is_header: Callable[[list[str]], bool]) -> Sheet | Non
                 f"the row `{delimiter.join(row)[:60]}` has more fields than the header. Put "
                 f"quotes around any value that holds `{delimiter}`"
             )
-    kept = [row for row in rows if any(map(str.strip, row)) and _names(row) != header]
+    kept = [row for row in rows if any(map(str.strip, row)) and not _repeats(header, row)]
     return Sheet(header, kept, delimiter)
 
 
@@ -87,5 +87,11 @@ def to_number(text: str, mark: str) -> float:
     return float(bare.replace(",", "."))
 
 
+def _repeats(header: list[str], row: list[str]) -> bool:
+    """A column that was added later may hold anything in a repeated header."""
+    same = sum(ours == theirs for ours, theirs in zip(header, _names(row), strict=False) if ours)
+    return same > len(list(filter(None, header))) / 2
+
+
 def _names(row: list[str]) -> list[str]:
-    return [name.strip(" \t\ufeff").lower() for name in row]
+    return [re.sub(r"[ -]+", "_", name.strip(" \t\ufeff").lower()) for name in row]

@@ -31,6 +31,8 @@ VARIANTS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "european": lambda text: european(text).encode(),
     "case": lambda text: reheaded(text).encode(),
+    "spaces": lambda text: text.replace("_", " ", text.partition("\n")[0].count("_")).encode(),
+    "extra column": lambda text: text.replace("\n", ",x\n").replace(",x\n", ",note\n", 1).encode(),
     "empty rows": lambda text: text.replace("\n", "\n,,,\n\n").encode(),
     "title": lambda text: f"Our results, May\n\n{text}".encode(),
 }
@@ -62,10 +64,11 @@ def test_units_and_what_was_not_measured():
         ("desc,avg_inference_time\na,1,5", "more fields"),
         ("desc,avg_inference_time\na,nan", "not a positive number"),
         ("desc,avg_inference_time\na", "cut short"),
+        ("desc,avg_inference_time\nTotal,3", "neither CPU nor GPU"),
         ("a,b\n1,2", "known layout"),
         ("x" * 2**21, "over 1 MB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_doubtful_file_is_refused_with_the_cause(text, cause):
     Path("bad.csv").write_text(text)

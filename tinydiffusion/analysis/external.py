@@ -186,6 +186,8 @@ def _onnxruntime_row(row: Row) -> dict[str, Any]:
 def _unet_row(row: Row) -> dict[str, Any]:
     name = row.text("desc").lower()
     mean = row.number("avg_inference_time", 1000, required=True)
+    if "cpu" not in name and "gpu" not in name:
+        raise ValueError(f"`{name[:40]}` under desc names neither CPU nor GPU. Remove that row")
     stats = {"mean": mean, "median": mean, "std": row.number("std_inference_time", 1000)}
     return {
         "config": {

@@ -7,6 +7,7 @@ import atexit
 import difflib
 import gc
 import importlib
+import io
 import keyword
 import signal
 import sys
@@ -85,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(200_000)  # importing MLflow would otherwise spend seconds in collections
     atexit.register(gc.freeze)  # and the exit another
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if words and words[0] in SUBCOMMANDS:
             return _subcommand(words[0], words[1:])

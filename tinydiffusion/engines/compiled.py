@@ -62,7 +62,9 @@ class Compiled(Eager):
         graphs = self.device == "cuda" and self.cell.options["cuda_graphs"]
         self.runtime |= {"cuda_graphs": graphs, "channels_last": True}
         # Freezing lets Inductor pack the weights once and fuse them with their neighbours.
-        with config.patch(freezing=True), torch.no_grad():
+        # Stages that share a class count as recompilations of it, and torch allows only eight.
+        many = torch._dynamo.config.patch(recompile_limit=256)
+        with config.patch(freezing=True), many, torch.no_grad():
             return {name: self._compile(stage, graphs) for name, stage in stages.items()}
 
     def _compile(self, stage: Stage, graphs: bool) -> StageCall:
