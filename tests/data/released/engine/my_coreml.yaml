@@ -1,0 +1,2 @@
+name: coreml
+_target_: tinydiffusion.engines.coreml.CoreMl

@@ -1,0 +1,3 @@
+name: diffusers
+_target_: tinydiffusion.engines.stock.Stock
+attention: sdpa

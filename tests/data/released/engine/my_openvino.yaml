@@ -1,0 +1,3 @@
+name: openvino
+_target_: tinydiffusion.engines.openvino.OpenVino
+calibration_prompts: 4

@@ -1,0 +1,3 @@
+name: optimum
+_target_: tinydiffusion.engines.optimum.Optimum
+python: ${oc.env:TINYDIFFUSION_OPTIMUM_PYTHON,null}
