@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import tinydiffusion
-from tinydiffusion.cli.config_file import to_words
 from tinydiffusion.cli.main import main
+from tinydiffusion.config.config_file import to_words
 
 MIN_PSNR_DB = 30
 CHOICES = {

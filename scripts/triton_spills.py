@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from tinydiffusion.kernels import triton_attention, triton_pointwise
+from tinydiffusion.engines.fused.kernels import triton_attention, triton_pointwise
 
 POINTERS = ("query", "key", "value", "output", "x", "y", "gain", "offset")
 OTHER_TYPES = {"partial": "*fp32", "scale": "fp32", "eps": "fp32"}

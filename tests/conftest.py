@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import tinydiffusion  # noqa: F401  (switches telemetry off before any library loads)
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 from tinydiffusion.measure.worker import import_networks
 from tinydiffusion.models.architectures import TINY
 

@@ -14,7 +14,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from tinydiffusion.engines.trt import TrtRtx
+from tinydiffusion.engines.trt.engine import TrtRtx
 
 
 def signatures(method):

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cli.main import SUBCOMMANDS
-from tinydiffusion.cli.plan import planned
+from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import engine_class
+from tinydiffusion.host.cache import Cache
 from tinydiffusion.measure import worker
 from tinydiffusion.models.model import Model
 from tinydiffusion.result import Result

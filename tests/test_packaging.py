@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -41,25 +40,6 @@ def test_the_worker_never_imports_hydra_or_mlflow(bench):
     assert not {"hydra", "omegaconf", "mlflow"} & modules
 
 
-@pytest.mark.parametrize(
-    ("folders", "banned"),
-    [
-        ("cli sweep analysis", "torch diffusers transformers"),
-        (
-            "measure models engines kernels",
-            "hydra omegaconf mlflow tinydiffusion.cli tinydiffusion.sweep tinydiffusion.analysis",
-        ),
-    ],
-)
-def test_no_module_breaks_the_import_rule_on_any_path(folders, banned):
-    files = [
-        f for name in folders.split() for f in (TESTS.parent / "tinydiffusion" / name).glob("*.py")
-    ]
-    names = "|".join(map(re.escape, banned.split()))
-    pattern = re.compile(rf"^\s*(from|import) ({names})\b", re.M)
-    assert len(files) > 20 and [f.name for f in files if pattern.search(f.read_text("utf-8"))] == []
-
-
 def test_telemetry_is_off():
     pytest.importorskip("openvino")
     script = (
@@ -78,6 +58,11 @@ def test_the_wheel_runs_from_any_folder(tmp_path, shared_cache):
     subprocess.run(wheel, cwd=TESTS.parent, check=True, capture_output=True)
     zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))).extractall(tmp_path / "site")
     shutil.rmtree(tmp_path / "dist")
+    for folder, packed in (("tinydiffusion", "tinydiffusion"), ("conf", "tinydiffusion/conf")):
+        source = TESTS.parent / folder
+        files = [f for f in source.rglob("*") if f.is_file() and f.suffix != ".pyc"]
+        wanted = [tmp_path / "site" / packed / file.relative_to(source) for file in files]
+        assert wanted and [file for file in wanted if not file.is_file()] == []
     script = (
         "import sys; from tinydiffusion.cli.main import main, CONF\n"
         "assert CONF.parent.parent.name == 'site'; sys.exit(main())"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tinydiffusion.api import benchmark, load
+    from tinydiffusion.api.loaded import LoadedPipeline
     from tinydiffusion.errors import CellFailed, Unsupported, UsageError
-    from tinydiffusion.loaded import LoadedPipeline
     from tinydiffusion.result import Result
 
 __version__ = "0.1.0"
@@ -21,7 +21,7 @@ __all__ = [
     "benchmark",
     "load",
 ]
-_HOMES = {"benchmark": "api", "load": "api", "LoadedPipeline": "loaded", "Result": "result"}
+_HOMES = {"benchmark": "api", "load": "api", "LoadedPipeline": "api.loaded", "Result": "result"}
 
 # Each library reads its switch on import, so this cannot wait for a function call.
 for _name, _value in {

@@ -3,7 +3,8 @@ import pytest
 from scipy import stats
 
 from tinydiffusion.analysis.intervals import speed_up
-from tinydiffusion.measure import conditions, nvidia
+from tinydiffusion.host import nvidia
+from tinydiffusion.measure import conditions
 
 from simulate_rounds import share_called
 

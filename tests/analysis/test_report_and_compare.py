@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tinydiffusion.analysis.findings import images_to_pay_off
 from tinydiffusion.analysis.groups import gather, pareto_front
+from tinydiffusion.analysis.report.findings import images_to_pay_off
 from tinydiffusion.cli.main import main
 
 import made_up

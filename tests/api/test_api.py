@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tinydiffusion
-from tinydiffusion.models.pictures import starting_picture
+from tinydiffusion.pipeline.images import starting_picture
 
 from helpers import TESTS
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tinydiffusion.cli.main import main
-from tinydiffusion.cli.plan import GROUPS
+from tinydiffusion.config.plan import GROUPS
 from tinydiffusion.files import CONF
 
 from helpers import cells

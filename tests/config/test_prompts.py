@@ -1,6 +1,6 @@
 import pytest
 
-from tinydiffusion.cli.prompts import read_prompts
+from tinydiffusion.config.prompts import read_prompts
 from tinydiffusion.errors import UsageError
 
 PROMPTS = ("a cat, asleep", "l'été 猫")

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tinydiffusion.cache import Cache, NotCached
+from tinydiffusion.host.cache import Cache, NotCached
 
 
 def build(folder):

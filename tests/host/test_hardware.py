@@ -10,8 +10,9 @@ import pynvml
 import pytest
 import torch
 
-from tinydiffusion.measure import memory, nvidia, timing
-from tinydiffusion.measure.machine import core_kinds
+from tinydiffusion.host import nvidia
+from tinydiffusion.host.machine import core_kinds
+from tinydiffusion.measure import memory, timing
 
 MB = 2**20
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tinydiffusion.measure.clock import Clock
-from tinydiffusion.models.loop import join_stages
+from tinydiffusion.pipeline.loop import join_stages
 
 
 class Device:

@@ -8,7 +8,7 @@ from tinydiffusion.measure import compute
 
 def test_operation_counts_at_full_size(bench, monkeypatch):
     from tinydiffusion.models.architectures import architecture
-    from tinydiffusion.models.checkpoint import Checkpoint
+    from tinydiffusion.models.weights.checkpoint import Checkpoint
 
     monkeypatch.setattr(Checkpoint, "config", lambda _, name: architecture("sd15")[name]["config"])
     stages = compute.describe_compute(

@@ -8,14 +8,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.errors import UsageError
+from tinydiffusion.host.cache import Cache
 from tinydiffusion.measure.fidelity import psnr_db
-from tinydiffusion.models import footprint, pictures
-from tinydiffusion.models.add_ons import controlnet_config
+from tinydiffusion.models import footprint
 from tinydiffusion.models.architectures import ADD_ONS, NETWORKS, TINY, architecture, construct
-from tinydiffusion.models.checkpoint import Checkpoint
 from tinydiffusion.models.model import Model
+from tinydiffusion.models.weights.add_ons import controlnet_config
+from tinydiffusion.models.weights.checkpoint import Checkpoint
+from tinydiffusion.pipeline import images as pictures
 from tinydiffusion.result import ALL_STAGES
 
 from helpers import cells

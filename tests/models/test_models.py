@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tinydiffusion.cli.prompts import BUILT_IN
+from tinydiffusion.config.prompts import BUILT_IN
 from tinydiffusion.models.architectures import TINY, architecture, construct
-from tinydiffusion.models.loop import Untimed, join_stages
-from tinydiffusion.models.schedulers import CLASSES, make_scheduler
+from tinydiffusion.pipeline.loop import Untimed, join_stages
+from tinydiffusion.pipeline.schedulers import CLASSES, make_scheduler
 
 from helpers import TESTS
 from shapes import SCENES, draw, judge

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tinydiffusion.errors import UsageError
-from tinydiffusion.models.pictures import control_picture, starting_picture
+from tinydiffusion.pipeline.images import control_picture, starting_picture
 
 from helpers import cells
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tinydiffusion.measure.fidelity import psnr_db
-from tinydiffusion.models.parts import seeded_inputs
+from tinydiffusion.pipeline.parts import seeded_inputs
 
 LOSSY = ("steps=8", "deep_cache=3", "guidance_until=0.5")
 slow = pytest.mark.slow
@@ -19,7 +19,7 @@ def test_a_shallow_call_on_fresh_features_is_the_whole_call(bench, shelf, weight
 
 
 def test_the_calls_that_run(bench):
-    from tinydiffusion.models.loop import Untimed, join_stages
+    from tinydiffusion.pipeline.loop import Untimed, join_stages
 
     model, calls = bench.model(*LOSSY), []
     stages = {

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 from tinydiffusion.sweep import process
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.runner import plain_console, run_sweep

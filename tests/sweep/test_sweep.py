@@ -10,7 +10,7 @@ import urllib.request
 import psutil
 import pytest
 
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 from tinydiffusion.result import STAGES
 
 from helpers import QUICK, wait_for

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import tinydiffusion
-from tinydiffusion.analysis.search import ROLES, Search, Space, Trial
 from tinydiffusion.cli.main import main
 from tinydiffusion.result import Result
+from tinydiffusion.tune.search import ROLES, Search, Space, Trial
 
 TIMES = {"torch": (2, 100, 30), "fused": (9, 50, 25), "ort": (3, 80, 8)}
 

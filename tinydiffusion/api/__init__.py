@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tinydiffusion.result import Result
 
 if TYPE_CHECKING:
-    from tinydiffusion.loaded import LoadedPipeline
+    from tinydiffusion.api.loaded import LoadedPipeline
 
 
 def benchmark(*overrides: str, quiet: bool = False, **settings: Any) -> list[Result]:
@@ -18,10 +18,10 @@ def benchmark(*overrides: str, quiet: bool = False, **settings: Any) -> list[Res
     strings: `benchmark("tracking.enabled=false", engine=["torch", "ort"])`. A wrong request raises
     `UsageError`; a cell that fails is a result with that status.
     """
-    from tinydiffusion.cli.config_file import to_words
-    from tinydiffusion.cli.plan import planned
-    from tinydiffusion.cli.start import start_sweep
+    from tinydiffusion.config.config_file import to_words
+    from tinydiffusion.config.plan import planned
     from tinydiffusion.sweep.folder import in_grid_order
+    from tinydiffusion.sweep.start import start_sweep
 
     words = [*overrides, *to_words(settings)]
     with planned(words, multirun=True) as plan:
@@ -36,9 +36,9 @@ def load(config: str | os.PathLike[str] | None = None, **settings: Any) -> Loade
     `UsageError` for a wrong request, `Unsupported` if that cannot run here, and `CellFailed` for
     bad weights.
     """
-    from tinydiffusion.cli.config_file import to_words
-    from tinydiffusion.cli.plan import planned
-    from tinydiffusion.loaded import LoadedPipeline
+    from tinydiffusion.api.loaded import LoadedPipeline
+    from tinydiffusion.config.config_file import to_words
+    from tinydiffusion.config.plan import planned
 
     with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
         return LoadedPipeline(plan.cells[0])

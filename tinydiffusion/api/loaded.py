@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli.settings import cache_folder, check_numbers
+from tinydiffusion.config.settings import cache_folder, check_numbers
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.errors import UsageError, unknown
-from tinydiffusion.measure.allocator import configure_allocator
+from tinydiffusion.host.allocator import configure_allocator
+from tinydiffusion.host.cache import Cache
 from tinydiffusion.measure.capacity import check_capacity
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.worker import start_torch
-from tinydiffusion.models import loop, pictures
 from tinydiffusion.models.model import Model
+from tinydiffusion.pipeline import images as pictures
+from tinydiffusion.pipeline import loop
 
 
 @dataclass(frozen=True)

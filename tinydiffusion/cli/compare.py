@@ -10,7 +10,7 @@ from typing import Any
 from tinydiffusion.analysis.comparison import compare
 from tinydiffusion.analysis.groups import gather
 from tinydiffusion.analysis.table import number
-from tinydiffusion.cli.main import Parser
+from tinydiffusion.cli.parser import Parser
 from tinydiffusion.errors import UsageError
 from tinydiffusion.sweep.finding import find_results
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from rich.text import Text
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli.main import Parser
-from tinydiffusion.cli.plan import planned
+from tinydiffusion.cli.parser import Parser
+from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import bundled_engines, engine_class
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import scrub
-from tinydiffusion.measure.machine import describe_machine
+from tinydiffusion.host.machine import describe_machine
 from tinydiffusion.sweep.process import run_cell
 from tinydiffusion.sweep.runner import plain_console
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from tinydiffusion.analysis.labels import folder_name, label_cells
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli.main import Parser
-from tinydiffusion.cli.plan import planned
+from tinydiffusion.cli.parser import Parser
+from tinydiffusion.config.plan import planned
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import read_json, scrub, write_json
 from tinydiffusion.measure.worker import PREPARED

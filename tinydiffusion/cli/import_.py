@@ -7,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tinydiffusion.cli.main import Parser
+from tinydiffusion.cli.parser import Parser
 from tinydiffusion.sweep.folder import OUTPUTS
 from tinydiffusion.sweep.importing import known_results, read_batches, store_batch
 from tinydiffusion.sweep.runner import close_abandoned, keeping, plain_console, shown_path
-from tinydiffusion.sweep.store import Store
+from tinydiffusion.sweep.tracking.store import Store
 
 _ABOUT = """\
 Copy results under outputs/ and log them to MLflow. What is there already is left out. A path is

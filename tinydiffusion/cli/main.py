@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import atexit
 import difflib
 import gc
@@ -13,10 +12,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import NoReturn
 
 from tinydiffusion import __version__
+from tinydiffusion.cli.parser import Parser
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import CONF, scrub
 
@@ -59,28 +57,6 @@ Results go under outputs/ in the current folder. The exit status is 0 if a cell 
 failed, 2 for a wrong command, and otherwise 1."""
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, subcommand: str = "", description: str | None = None) -> None:
-        super().__init__(
-            prog=f"tinydiffusion {subcommand}".strip(),
-            description=description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-
-    def add_overrides(self) -> None:
-        self.add_argument("overrides", nargs="*", metavar="key=value")
-        self.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
-        self.add_argument(
-            "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with more group files"
-        )
-
-    def add_store(self) -> None:
-        self.add_argument("--uri", help="the tracking store, if it is not the usual one")
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See {self.prog} --help.")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     gc.set_threshold(200_000)  # importing MLflow would otherwise spend seconds in collections
@@ -117,7 +93,7 @@ def _subcommand(name: str, words: list[str]) -> int:
 def _sweep(words: list[str]) -> int:
     import yaml
 
-    from tinydiffusion.cli.plan import planned
+    from tinydiffusion.config.plan import planned
 
     parser = Parser(description="What is the fastest way to run this Stable Diffusion model here?")
     parser.add_overrides()
@@ -130,13 +106,13 @@ def _sweep(words: list[str]) -> int:
             configs = [asdict(settings) for settings in plan.settings]
             print(scrub(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True)), end="")
             return 0
-        from tinydiffusion.cli.start import start_sweep
+        from tinydiffusion.sweep.start import start_sweep
 
         return 0 if start_sweep(plan, words).good else 1
 
 
 def _epilog() -> str:
-    from tinydiffusion.cli.plan import GROUPS
+    from tinydiffusion.config.plan import GROUPS
 
     defaults = ("tiny", "torch", "auto", "native", "default")
     lines = []

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tinydiffusion.analysis.external import write_ort_csv
 from tinydiffusion.analysis.groups import gather
-from tinydiffusion.analysis.report import write_report
-from tinydiffusion.cli.main import Parser
+from tinydiffusion.analysis.report.page import write_report
+from tinydiffusion.cli.parser import Parser
 from tinydiffusion.sweep.finding import find_results
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
 from tinydiffusion.sweep.runner import shown_path
-from tinydiffusion.sweep.tracking import REPORT
+from tinydiffusion.sweep.tracking.tracker import REPORT
 
 _ABOUT = """\
 Write a self-contained HTML page, with Markdown and PNG plots beside it. A sweep is a folder, an

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinydiffusion.cli.launcher import plugin_launcher
-from tinydiffusion.cli.main import Parser
-from tinydiffusion.cli.plan import planned
+from tinydiffusion.cli.parser import Parser
+from tinydiffusion.config.plan import planned
 from tinydiffusion.errors import UsageError
 from tinydiffusion.sweep.finding import find_folder
 from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.launcher import plugin_launcher
 from tinydiffusion.sweep.runner import plain_console, run_sweep
-from tinydiffusion.sweep.store import Store
+from tinydiffusion.sweep.tracking.store import Store
 
 _ABOUT = """\
 Run the cells that have no result, and those that failed for an outside reason, such as a killed

@@ -10,18 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.analysis.search import Choice, Search, Space, Trial
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli.config_file import to_words, with_configs, write_config
-from tinydiffusion.cli.main import Parser
-from tinydiffusion.cli.plan import planned
-from tinydiffusion.cli.trials import Trials
+from tinydiffusion.cli.parser import Parser
+from tinydiffusion.config.config_file import to_words, with_configs, write_config
+from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.errors import Unsupported, UsageError
-from tinydiffusion.measure.machine import has_bf16, usable_cores
+from tinydiffusion.host.machine import has_bf16, usable_cores
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.runner import close_abandoned, keeping, plain_console, shown_path
-from tinydiffusion.sweep.store import Store
+from tinydiffusion.sweep.tracking.store import Store
+from tinydiffusion.tune.search import Choice, Search, Space, Trial
+from tinydiffusion.tune.trials import Trials
 
 _ABOUT = """\
 Search engines, providers, precisions, threads, the lossy options and an engine for each stage.

@@ -11,12 +11,12 @@ import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from tinydiffusion.cli.main import Parser
+from tinydiffusion.cli.parser import Parser
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.measure.spawn import kill_tree
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
-from tinydiffusion.sweep.store import Store, table_link
+from tinydiffusion.sweep.tracking.store import Store, table_link
 
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000

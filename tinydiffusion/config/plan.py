@@ -24,9 +24,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli.config_file import with_configs
-from tinydiffusion.cli.overrides import repair
-from tinydiffusion.cli.settings import Settings, to_cell
+from tinydiffusion.config.config_file import with_configs
+from tinydiffusion.config.overrides import repair
+from tinydiffusion.config.settings import Settings, to_cell
 from tinydiffusion.engines.base import install
 from tinydiffusion.errors import Unsupported, UsageError, first_line, unknown
 from tinydiffusion.files import CONF

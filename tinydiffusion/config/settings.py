@@ -12,8 +12,8 @@ import platformdirs
 from omegaconf import MISSING
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.cli import sources
-from tinydiffusion.cli.prompts import BUILT_IN, read_prompts
+from tinydiffusion.config import sources
+from tinydiffusion.config.prompts import BUILT_IN, read_prompts
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.errors import UsageError, unknown
 

@@ -10,9 +10,9 @@ import re
 from pathlib import Path
 
 from tinydiffusion.errors import UsageError
-from tinydiffusion.models.checkpoint import NO_PICKLES
-from tinydiffusion.models.hub import mirror
-from tinydiffusion.models.pictures import read_picture
+from tinydiffusion.models.weights.checkpoint import NO_PICKLES
+from tinydiffusion.models.weights.hub import mirror
+from tinydiffusion.pipeline.images import read_picture
 
 _OFF = (None, "false", "none", "default")
 

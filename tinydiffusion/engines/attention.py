@@ -38,7 +38,7 @@ def use_attention(module: torch.nn.Module, choice: str) -> None:
             raise Unsupported(_JOINT)
         return
     if choice == "triton":  # a VAE's one wide head stays with SDPA
-        from tinydiffusion.kernels.triton_attention import TritonProcessor
+        from tinydiffusion.engines.fused.kernels.triton_attention import TritonProcessor
 
         for layer in filter(TritonProcessor.serves, layers):
             layer.set_processor(TritonProcessor())

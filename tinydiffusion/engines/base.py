@@ -17,20 +17,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cell import Cell
+from tinydiffusion.engines.profiling import Event, torch_events
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import CONF
-from tinydiffusion.measure.machine import usable_cores
-from tinydiffusion.measure.profiling import Event, torch_events
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.host.machine import usable_cores
 from tinydiffusion.models.families import expected_family
-from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
-from tinydiffusion.models.parts import calls_alone, timed_stages
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.models.weights.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.pipeline.parts import calls_alone, timed_stages
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Pipeline
 
 Stages = Mapping[str, Stage]
 
@@ -115,7 +115,7 @@ class Engine(ABC):
 
     def export(self, model: Model, folder: Path) -> None:
         """Writes what can be deployed. By default that is the neutral ONNX pipeline."""
-        from tinydiffusion.engines.onnx_export import export
+        from tinydiffusion.engines.onnx.export import export
 
         write_onnx_pipeline(
             model, {n: export(s, self.cache) for n, s in model.stages.items()}, folder
@@ -131,7 +131,7 @@ class Engine(ABC):
 
     def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         """The operators of one more run. A runtime that torch cannot see into overrides this."""
-        from tinydiffusion.models.loop import Untimed
+        from tinydiffusion.pipeline.loop import Untimed
 
         return torch_events(partial(pipeline.generate, self.cell.prompt(0), Untimed()), self.device)
 
@@ -149,7 +149,7 @@ class StageEngine(Engine):
         self.build(timed_stages(model))
 
     def pipeline(self, model: Model) -> Pipeline:
-        from tinydiffusion.models.loop import join_stages
+        from tinydiffusion.pipeline.loop import join_stages
 
         join = join_stages if self.cell.part == "pipeline" else calls_alone
         return join(model, self.load(timed_stages(model)), self.device)

@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from tinydiffusion.cache import versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Stages, require
 from tinydiffusion.engines.eager import Eager
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure.machine import hardware
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.machine import hardware
 from tinydiffusion.models.stage import Stage, StageCall
 
 

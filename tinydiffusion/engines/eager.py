@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.attention import CHOICES, probe_attention, use_attention
 from tinydiffusion.engines.base import StageEngine, Stages
-from tinydiffusion.engines.devices import TORCH_PROVIDERS, require_device
+from tinydiffusion.host.devices import TORCH_PROVIDERS, require_device
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Eager(StageEngine):
         module = stage.load(mapped=low and self.device == "cpu")
         use_attention(module, self.cell.options["attention"])
         if low and self.device == "cpu":
-            from tinydiffusion.kernels.blocks import fuse
-            from tinydiffusion.kernels.portable import Portable
+            from tinydiffusion.engines.fused.blocks import fuse
+            from tinydiffusion.engines.fused.kernels.portable import Portable
 
             fuse(module, Portable(banded=True), attention=False)
         return module if low else module.to(self.device)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages, bundled_engines, engine_class
-from tinydiffusion.engines.devices import TORCH_PROVIDERS
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.host.devices import TORCH_PROVIDERS
 from tinydiffusion.models.stage import Stage, StageCall
 
 _ENGINES = ("torch", "compile", "fused", "ort", "openvino", "trt", "trt_rtx", "coreml")

@@ -7,22 +7,22 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tinydiffusion.cache import versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages, install, require
-from tinydiffusion.engines.onnx_export import export
+from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.engines.profiling import Event
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure.machine import hardware, has_fast_int8
-from tinydiffusion.measure.profiling import Event
-from tinydiffusion.models.calibration import samples
-from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.machine import hardware, has_fast_int8
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.models.weights.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.pipeline.calibration import samples
 
 if TYPE_CHECKING:
     import torch
 
-    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Pipeline
 
 BLOB, IR = "model.blob", "model.xml"
 _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
@@ -93,7 +93,7 @@ class OpenVino(StageEngine):
 
     def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
         """OpenVINO gives durations alone, so the trace lays them end to end."""
-        from tinydiffusion.models.loop import Untimed
+        from tinydiffusion.pipeline.loop import Untimed
 
         self.events = []
         self.pipeline(model).generate(self.cell.prompt(0), Untimed())

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from tinydiffusion.cache import MANIFEST, versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine
-from tinydiffusion.engines.ort_providers import NAMES, check_session, probe_provider
+from tinydiffusion.engines.ort.providers import NAMES, check_session, probe_provider
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.host.cache import MANIFEST, versions
 from tinydiffusion.models.families import SD, expected_family
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Pipeline
 
 PACKAGES = (
     "optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 diffusers==0.39.0 "
@@ -63,7 +63,7 @@ class Optimum(Engine):
         import onnxruntime
         from optimum.onnxruntime import ORTStableDiffusionPipeline
 
-        from tinydiffusion.models.stock import Stock, clocked
+        from tinydiffusion.pipeline.stock import Stock, clocked
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.cell.threads
@@ -87,7 +87,7 @@ class Optimum(Engine):
     def _export(self, model: Model, folder: Path) -> None:
         from optimum.exporters.onnx import main_export
 
-        from tinydiffusion.models.stock import stock_pipeline
+        from tinydiffusion.pipeline.stock import stock_pipeline
 
         with tempfile.TemporaryDirectory(dir=folder) as source:
             stock_pipeline(model.at(precision="fp32", accelerated=False), "cpu").save_pretrained(

@@ -10,8 +10,8 @@ from tinydiffusion.engines.base import Engine
 from tinydiffusion.engines.eager import Eager
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Pipeline
 
 
 class Stock(Engine):
@@ -26,7 +26,7 @@ class Stock(Engine):
         """There is nothing to build."""
 
     def pipeline(self, model: Model) -> Pipeline:
-        from tinydiffusion.models.stock import clocked, load_stock
+        from tinydiffusion.pipeline.stock import clocked, load_stock
 
         stock = load_stock(model, self.device)
         for module in {stock.network(model, stage) for stage in model.stages}:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 
 TORCH_PROVIDERS = {"cuda": "cuda", "rocm": "cuda", "mps": "mps", "cpu": "cpu"}
 _NEW_TORCH = "Install the matching build from pytorch.org."

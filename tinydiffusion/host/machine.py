@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from tinydiffusion import __version__
-from tinydiffusion.cache import versions
 from tinydiffusion.files import digest
-from tinydiffusion.measure.nvidia import running_card
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.nvidia import running_card
 
 LIBRARIES = (
     "torch",

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 from tinydiffusion.models.footprint import check_fits
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tinydiffusion.models.families import FLUX
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.pictures import control_picture
+from tinydiffusion.pipeline.images import control_picture
 
 
 def cut_prompt(model: Model) -> str | None:

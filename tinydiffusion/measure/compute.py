@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinydiffusion.cache import Cache, versions
+from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.measure.clock import Clock
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.networks import DTYPES
+from tinydiffusion.models.weights.networks import DTYPES
 
 LONG_ENOUGH_MS = 15
 SIZES = (256, 512, 1024, 2048, 4096, 8192)

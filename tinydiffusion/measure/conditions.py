@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from tinydiffusion.measure.nvidia import Card
+from tinydiffusion.host.nvidia import Card
 
 MAX_OTHERS_SHARE = 0.15  # of the cores that the worker may use
 MIN_WINDOW_S = 1.0  # the system counts CPU time in hundredths

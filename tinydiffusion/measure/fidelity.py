@@ -17,8 +17,8 @@ from scipy.ndimage import gaussian_filter
 
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import publish
-from tinydiffusion.models.loop import Generation
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.pipeline.loop import Generation
 
 MAX_PSNR_DB = 100.0
 # Far beyond each precision's rounding: these catch a wrong graph, not a slightly worse one.

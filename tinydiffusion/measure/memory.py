@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from tinydiffusion.measure.nvidia import Card
+from tinydiffusion.host.nvidia import Card
 
 MB = 2**20
 SAMPLE_INTERVAL_S = 0.02

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.cache import Cache, versions
-from tinydiffusion.measure.machine import hardware
-from tinydiffusion.models.calibration import work_key
+from tinydiffusion.host.cache import Cache, versions
+from tinydiffusion.host.machine import hardware
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.parts import seeded_inputs, timed_stages
+from tinydiffusion.pipeline.calibration import work_key
+from tinydiffusion.pipeline.parts import seeded_inputs, timed_stages
 
 TENSORS = "tensors.safetensors"
 
@@ -45,6 +45,6 @@ def _record_part(model: Model, device: str, folder: Path) -> None:
 def _record(model: Model, device: str, folder: Path) -> None:
     from safetensors.torch import save_file
 
-    from tinydiffusion.models.recording import record_stock
+    from tinydiffusion.pipeline.recording import record_stock
 
     save_file(record_stock(model, device), folder / TENSORS)

@@ -16,12 +16,13 @@ from PIL import Image, PngImagePlugin
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.files import publish
-from tinydiffusion.measure import memory, nvidia
+from tinydiffusion.host import nvidia
+from tinydiffusion.measure import memory
 from tinydiffusion.measure.clock import Clock
 from tinydiffusion.measure.conditions import Conditions
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.progress import report
-from tinydiffusion.models.loop import Pipeline
+from tinydiffusion.pipeline.loop import Pipeline
 from tinydiffusion.result import summarise
 
 PYTHON_GC_THRESHOLD = 700  # the timed runs collect as any program does

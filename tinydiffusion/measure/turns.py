@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.files import digest
-from tinydiffusion.measure import nvidia, progress
-from tinydiffusion.measure.machine import machine_id
+from tinydiffusion.host import nvidia
+from tinydiffusion.host.machine import machine_id
+from tinydiffusion.measure import progress
 
 
 @contextmanager

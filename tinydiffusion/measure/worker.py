@@ -13,22 +13,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tinydiffusion.cache import Cache, NotCached
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine, engine_class, engines_that_run
+from tinydiffusion.engines.profiling import write_profile
 from tinydiffusion.errors import CellFailed, Unsupported, UsageError, explain_os_error, first_line
 from tinydiffusion.files import anonymous, read_json, write_json
-from tinydiffusion.measure.allocator import configure_allocator
+from tinydiffusion.host.allocator import configure_allocator
+from tinydiffusion.host.cache import Cache, NotCached
+from tinydiffusion.host.machine import describe_machine
 from tinydiffusion.measure.capacity import check_capacity
 from tinydiffusion.measure.caveats import caveats, cut_prompt
-from tinydiffusion.measure.machine import describe_machine
-from tinydiffusion.measure.profiling import write_profile
 from tinydiffusion.measure.progress import FETCHING, WAITING, report
 from tinydiffusion.measure.reference import reference
 from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
 from tinydiffusion.measure.turns import turn
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.parts import timed_stages
+from tinydiffusion.pipeline.parts import timed_stages
 from tinydiffusion.result import REFERENCE, Result, Status
 
 PREPARED = ".prepared"  # the child's answer

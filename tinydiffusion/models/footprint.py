@@ -12,8 +12,8 @@ from typing import Any
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed, Unsupported
 from tinydiffusion.models.architectures import ADD_ONS, NETWORKS, bundled
-from tinydiffusion.models.checkpoint import weight_files
 from tinydiffusion.models.families import expected_family
+from tinydiffusion.models.weights.checkpoint import weight_files
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 # Values that a full-size decoder holds at once for each pixel: three maps of 256 channels, or

@@ -7,17 +7,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import digest
-from tinydiffusion.models import add_ons, families, lora, ports
-from tinydiffusion.models.calibration import trajectories
-from tinydiffusion.models.checkpoint import Checkpoint
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.models import families, ports
 from tinydiffusion.models.families import FLUX, SD, SDXL
-from tinydiffusion.models.onnx_pipeline import check_onnx_pipeline
 from tinydiffusion.models.stage import Stage
 from tinydiffusion.models.tokens import Tokens
+from tinydiffusion.models.weights import add_ons, lora
+from tinydiffusion.models.weights.checkpoint import Checkpoint
+from tinydiffusion.models.weights.onnx_pipeline import check_onnx_pipeline
+from tinydiffusion.pipeline.calibration import trajectories
 
 if TYPE_CHECKING:
     import torch
@@ -135,8 +136,8 @@ class Model:
         return [*size, 0.0, 0.0, *([AESTHETIC_SCORES[negative]] if scored else size)]
 
     def scheduler(self) -> Any:
-        from tinydiffusion.models.accelerated import Accelerated
-        from tinydiffusion.models.schedulers import make_scheduler
+        from tinydiffusion.pipeline.accelerated import Accelerated
+        from tinydiffusion.pipeline.schedulers import make_scheduler
 
         cell = self.cell
         stock = make_scheduler(cell.scheduler, self.checkpoint.scheduler)
@@ -160,7 +161,7 @@ class Model:
 
     def network(self, name: str, precision: str, mapped: bool = False) -> Any:
         """The diffusers or transformers module, on the CPU."""
-        from tinydiffusion.models import networks
+        from tinydiffusion.models.weights import networks
 
         if self.checkpoint.is_onnx:
             raise Unsupported(

@@ -6,8 +6,8 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tinydiffusion.models.checkpoint import Checkpoint
 from tinydiffusion.models.weighting import weighted_ids
+from tinydiffusion.models.weights.checkpoint import Checkpoint
 
 MAX_CHUNKS = 32
 

@@ -46,7 +46,7 @@ def _record(model: Model, prompts: list[str], folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from tinydiffusion.models.loop import Untimed, join_stages
+    from tinydiffusion.pipeline.loop import Untimed, join_stages
 
     seen: list[tuple[torch.Tensor, ...]] = []
     denoiser = model.stages["unet"].load()

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinydiffusion.models.conditioning import Text
 from tinydiffusion.models.families import FLUX, SDXL
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.ports import variant
-from tinydiffusion.models.schedulers import resolution_shift, takes_generator
 from tinydiffusion.models.stage import StageCall
+from tinydiffusion.pipeline.conditioning import Text
+from tinydiffusion.pipeline.schedulers import resolution_shift, takes_generator
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.loop import Timer
+    from tinydiffusion.pipeline.loop import Timer
 
 
 class Denoising:

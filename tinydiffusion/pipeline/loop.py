@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 from tinydiffusion.models.adapters import FLAGGED_ABOVE
-from tinydiffusion.models.conditioning import encode
-from tinydiffusion.models.denoising import Denoising
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.pictures import control_picture, starting_picture
 from tinydiffusion.models.stage import StageCall
+from tinydiffusion.pipeline.conditioning import encode
+from tinydiffusion.pipeline.denoising import Denoising
+from tinydiffusion.pipeline.images import control_picture, starting_picture
 
 
 class Timer(Protocol):

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tinydiffusion.cache import versions
 from tinydiffusion.files import digest
+from tinydiffusion.host.cache import versions
 from tinydiffusion.models.stage import Port, Stage, StageCall
 
 if TYPE_CHECKING:
     import torch
 
-    from tinydiffusion.models.loop import Generation, Pipeline, Timer
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Generation, Pipeline, Timer
 
 TIMESTEP = 500.0
 
@@ -64,7 +64,7 @@ def calls_alone(model: Model, calls: Mapping[str, StageCall], device: str) -> Pi
     """A pipeline whose every run is one UNet call, or all the attention blocks of one."""
     import torch
 
-    from tinydiffusion.models.loop import Generation, Pipeline
+    from tinydiffusion.pipeline.loop import Generation, Pipeline
 
     stages, counts, cell = timed_stages(model), repeats(model), model.cell
     inputs = {name: seeded_inputs(stage, cell.seed) for name, stage in stages.items()}

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinydiffusion.models import loop
 from tinydiffusion.models.adapters import join_residuals, unpack
 from tinydiffusion.models.families import FLUX
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.stock import around, clocked, load_stock
+from tinydiffusion.pipeline import loop
+from tinydiffusion.pipeline.stock import around, clocked, load_stock
 
 _LOOPED = ("controlnet", "unet", "refiner_unet")
 

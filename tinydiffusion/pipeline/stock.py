@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 
-from tinydiffusion.models import loop
 from tinydiffusion.models.adapters import pack
 from tinydiffusion.models.architectures import tokenizer_of
-from tinydiffusion.models.conditioning import encode
 from tinydiffusion.models.families import FLUX
-from tinydiffusion.models.loop import Generation, Pipeline, Sources, Timer
 from tinydiffusion.models.model import Model
-from tinydiffusion.models.networks import DTYPES
-from tinydiffusion.models.parts import calls_alone
 from tinydiffusion.models.stage import StageCall
+from tinydiffusion.models.weights.networks import DTYPES
+from tinydiffusion.pipeline import loop
+from tinydiffusion.pipeline.conditioning import encode
+from tinydiffusion.pipeline.loop import Generation, Pipeline, Sources, Timer
+from tinydiffusion.pipeline.parts import calls_alone
 
 _INDEX_OPTIONS = ("force_zeros_for_empty_prompt", "requires_aesthetics_score")
 

@@ -11,7 +11,7 @@ from tinydiffusion.errors import UsageError, first_line
 from tinydiffusion.files import scrub
 from tinydiffusion.result import Result
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, read_results
-from tinydiffusion.sweep.store import Store, children
+from tinydiffusion.sweep.tracking.store import Store, children
 
 _RECENT = ("latest", "previous")
 

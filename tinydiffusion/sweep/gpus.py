@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import engine_class
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 from tinydiffusion.result import Result
 from tinydiffusion.sweep.process import run_cell
 

@@ -15,8 +15,8 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from tinydiffusion.cli.overrides import quote
-from tinydiffusion.cli.plan import Plan
+from tinydiffusion.config.overrides import quote
+from tinydiffusion.config.plan import Plan
 from tinydiffusion.errors import UsageError, first_line
 from tinydiffusion.sweep.folder import stamp
 from tinydiffusion.sweep.process import run_cell

@@ -16,8 +16,8 @@ from filelock import FileLock
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import explain_os_error
+from tinydiffusion.host.machine import describe_machine
 from tinydiffusion.measure import progress
-from tinydiffusion.measure.machine import describe_machine
 from tinydiffusion.measure.spawn import explain_exit, from_outside, kill_tree, worker_command
 from tinydiffusion.result import Result
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from rich.console import Console
 
 from tinydiffusion.analysis.groups import Group, Stored, gather
-from tinydiffusion.analysis.report import write_report
+from tinydiffusion.analysis.report.page import write_report
 from tinydiffusion.analysis.rows import csv_row, merge_csv
 from tinydiffusion.analysis.table import print_table
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.result import Result
-from tinydiffusion.sweep import cards
+from tinydiffusion.sweep import gpus as cards
 from tinydiffusion.sweep.display import Display
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
 from tinydiffusion.sweep.process import LOG, Ending, record_failure, run_cell
-from tinydiffusion.sweep.store import Store, table_link
-from tinydiffusion.sweep.tracking import REPORT, UNDELIVERED, Tracker
+from tinydiffusion.sweep.tracking.store import Store, table_link
+from tinydiffusion.sweep.tracking.tracker import REPORT, UNDELIVERED, Tracker
 
 # Returns why a cell might be left without a result.
 Launcher = Callable[[Sequence[Path]], str]

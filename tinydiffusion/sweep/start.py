@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinydiffusion.cli.launcher import plugin_launcher
-from tinydiffusion.cli.plan import Plan
+from tinydiffusion.config.plan import Plan
 from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.launcher import plugin_launcher
 from tinydiffusion.sweep.runner import Ledger, plain_console, run_sweep
-from tinydiffusion.sweep.store import Store
+from tinydiffusion.sweep.tracking.store import Store
 
 
 def start_sweep(plan: Plan, command: Sequence[str], quiet: bool = False) -> Ledger:

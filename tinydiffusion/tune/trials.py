@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tinydiffusion.analysis.search import ROLES, Choice, Trial
 from tinydiffusion.cell import DEFAULTS, Cell
-from tinydiffusion.cli.config_file import to_words
-from tinydiffusion.cli.plan import planned
+from tinydiffusion.config.config_file import to_words
+from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.errors import Unsupported, UsageError
 from tinydiffusion.models.families import expected_family
 from tinydiffusion.result import ALL_STAGES, Result
 from tinydiffusion.sweep.process import run_cell
 from tinydiffusion.sweep.runner import Ledger
+from tinydiffusion.tune.search import ROLES, Choice, Trial
 
 SCREENING_STEPS = 2
 SHORT_GENERATION_MS = 2000  # below this, a process costs more than its runs, so none is cut short

@@ -2,7 +2,7 @@ import platform
 
 import pytest
 
-from tinydiffusion.engines.coreml import COMPUTE_UNITS
+from tinydiffusion.engines.coreml.engine import COMPUTE_UNITS
 
 ct = pytest.importorskip("coremltools")
 

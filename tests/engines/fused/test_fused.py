@@ -3,11 +3,11 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinydiffusion.engines import fused
+from tinydiffusion.engines.fused import blocks
+from tinydiffusion.engines.fused import engine as fused
+from tinydiffusion.engines.fused.kernels.portable import Portable
 from tinydiffusion.engines.offload import take_turns
-from tinydiffusion.kernels import blocks
-from tinydiffusion.kernels.portable import Portable
-from tinydiffusion.models.parts import seeded_inputs
+from tinydiffusion.pipeline.parts import seeded_inputs
 
 from helpers import edit_json
 
@@ -61,7 +61,7 @@ def test_what_does_not_change_is_computed_once(bench):
             call(*inputs)
         return counter.get_total_flops()
 
-    from tinydiffusion.engines.fused_call import FusedCall
+    from tinydiffusion.engines.fused.call import FusedCall
 
     stage = bench.model().stages["unet"]
     inputs, module = seeded_inputs(stage, 0), stage.load()

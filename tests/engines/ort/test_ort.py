@@ -7,12 +7,12 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
-from tinydiffusion import cache
-from tinydiffusion.engines import onnx_export, ort_providers
-from tinydiffusion.engines.onnx_export import export
-from tinydiffusion.engines.ort_fusions import fuse_attention, fuse_for_gpu
+from tinydiffusion.engines.onnx import export as onnx_export
+from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.engines.ort import providers as ort_providers
+from tinydiffusion.engines.ort.fusions import fuse_attention, fuse_for_gpu
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import cache, nvidia
 from tinydiffusion.measure.fidelity import relative_error
 from tinydiffusion.models.architectures import architecture, construct
 

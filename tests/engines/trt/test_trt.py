@@ -1,10 +1,10 @@
 import pytest
 
-from tinydiffusion.engines import trt_run
-from tinydiffusion.engines.trt import Trt, TrtRtx
-from tinydiffusion.engines.trt_build import build_plan
+from tinydiffusion.engines.trt import run as trt_run
+from tinydiffusion.engines.trt.build import build_plan
+from tinydiffusion.engines.trt.engine import Trt, TrtRtx
 from tinydiffusion.errors import CellFailed, Unsupported
-from tinydiffusion.measure import nvidia
+from tinydiffusion.host import nvidia
 
 from fake_tensorrt import Held, RtxOnCpu
 
@@ -73,7 +73,7 @@ def test_an_unreadable_graph_is_a_clear_failure(tmp_path):
 
 
 def test_rtx_refuses_a_card_that_it_has_no_target_for(bench, monkeypatch):
-    monkeypatch.setattr("tinydiffusion.engines.trt.require_device", lambda provider: None)
+    monkeypatch.setattr("tinydiffusion.engines.trt.engine.require_device", lambda provider: None)
     monkeypatch.setattr(nvidia, "capabilities", lambda: {(9, 0)})
     with pytest.raises(Unsupported, match="sm90"):
         TrtRtx.probe(bench.cell("engine=trt_rtx"))

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tinydiffusion.errors import CellFailed
-from tinydiffusion.models import networks
 from tinydiffusion.models.architectures import TINY, architecture
+from tinydiffusion.models.weights import networks
 
 FILE = "diffusion_pytorch_model.safetensors"
 

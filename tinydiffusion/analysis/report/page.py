@@ -8,8 +8,10 @@ from pathlib import Path
 
 from PIL import Image, ImageChops
 
-from tinydiffusion.analysis import findings, table
-from tinydiffusion.analysis.document import (
+from tinydiffusion.analysis import table
+from tinydiffusion.analysis.groups import Group
+from tinydiffusion.analysis.report import findings
+from tinydiffusion.analysis.report.document import (
     Block,
     Gallery,
     Heading,
@@ -18,7 +20,6 @@ from tinydiffusion.analysis.document import (
     to_html,
     to_markdown,
 )
-from tinydiffusion.analysis.groups import Group
 from tinydiffusion.files import publish
 from tinydiffusion.result import REFERENCE
 
@@ -91,7 +92,7 @@ def _blocks(groups: Sequence[Group]) -> Iterator[Block]:
 
 
 def _plots(done: Sequence[Group]) -> Iterator[Block]:
-    from tinydiffusion.analysis import plots
+    from tinydiffusion.analysis.report import plots
 
     for name, png in plots.draw(done).items():
         title, caption = _PLOTS[name]

@@ -13,10 +13,10 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from tinydiffusion.analysis.findings import MAX_WORKLOADS, work_name
 from tinydiffusion.analysis.groups import Group, comparable, pareto_front
 from tinydiffusion.analysis.intervals import interval
 from tinydiffusion.analysis.labels import label_results
+from tinydiffusion.analysis.report.findings import MAX_WORKLOADS, work_name
 from tinydiffusion.analysis.table import number
 from tinydiffusion.result import ALL_STAGES, Result
 

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tinydiffusion.cache import versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages, install, require
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure.machine import describe_gpu
-from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.machine import describe_gpu
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.models.weights.onnx_pipeline import write_tokenizer_and_scheduler
 
 if TYPE_CHECKING:
     import torch
@@ -98,7 +98,7 @@ class CoreMl(StageEngine):
 
 
 def _convert(stage: Stage, folder: Path) -> None:
-    from tinydiffusion.engines.coreml_convert import convert
+    from tinydiffusion.engines.coreml.convert import convert
 
     convert(stage).save(str(folder / PACKAGE))
 

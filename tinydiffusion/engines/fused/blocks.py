@@ -14,7 +14,7 @@ from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from tinydiffusion.kernels.portable import Portable, Product, to_pixels, to_planes
+from tinydiffusion.engines.fused.kernels.portable import Portable, Product, to_pixels, to_planes
 
 
 class Convolution(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tinydiffusion.kernels.blocks import CrossAttention, before_the_text
+from tinydiffusion.engines.fused.blocks import CrossAttention, before_the_text
 from tinydiffusion.models.stage import Stage
 
 

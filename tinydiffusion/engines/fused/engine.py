@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages
-from tinydiffusion.engines.devices import TORCH_PROVIDERS, require_device
+from tinydiffusion.engines.fused import tuning
+from tinydiffusion.engines.fused.kernels import toolchain
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import read_json, write_json
-from tinydiffusion.kernels import toolchain, tuning
-from tinydiffusion.measure.allocator import configure_allocator
-from tinydiffusion.measure.machine import hardware, has_bf16
+from tinydiffusion.host.allocator import configure_allocator
+from tinydiffusion.host.devices import TORCH_PROVIDERS, require_device
+from tinydiffusion.host.machine import hardware, has_bf16
 from tinydiffusion.models.stage import Stage, StageCall
 
 if TYPE_CHECKING:
-    from tinydiffusion.kernels.portable import Portable
+    from tinydiffusion.engines.fused.kernels.portable import Portable
 
 TIMINGS = "timings.json"
 REVISION = 2  # raise it whenever the blocks change which layers there are
@@ -65,7 +66,7 @@ class Fused(StageEngine):
             self.timings[name] = read_json(entry.path / TIMINGS)
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
-        from tinydiffusion.engines.fused_call import FusedCall
+        from tinydiffusion.engines.fused.call import FusedCall
         from tinydiffusion.engines.offload import take_turns
 
         configure_allocator(self.cell)  # also for a caller that is not our worker
@@ -112,36 +113,36 @@ class Fused(StageEngine):
     def _kernels(self) -> Portable:
         import torch
 
-        from tinydiffusion.kernels.native import Native
-        from tinydiffusion.kernels.portable import Portable
+        from tinydiffusion.engines.fused.kernels.native import Native
+        from tinydiffusion.engines.fused.kernels.portable import Portable
 
         if self.library:
             return Native(self.library)
         if self.device == "cuda":
             torch.backends.cudnn.benchmark = self.cell.memory != "low"  # its trials take memory
             if find_spec("triton"):
-                from tinydiffusion.kernels.gpu import Gpu
+                from tinydiffusion.engines.fused.kernels.gpu import Gpu
 
                 return Gpu()
             self.warnings.append("engine=fused left out its GPU kernels: pip install triton.")
         return Portable(banded=self.cell.memory == "low" and self.device == "cpu")
 
     def _module(self, stage: Stage, kernels: Portable) -> Any:
-        from tinydiffusion.kernels import blocks
+        from tinydiffusion.engines.fused import blocks
 
         module = stage.load(mapped=self.device == "cpu")
         blocks.fuse(module, kernels)
         return module
 
     def _tune(self, stage: Stage, folder: Path) -> None:
-        from tinydiffusion.engines.fused_call import FusedCall
+        from tinydiffusion.engines.fused.call import FusedCall
 
         module = self._module(stage, self._kernels())
         run = partial(FusedCall(stage, module), *(port.zeros() for port in stage.inputs))
         write_json(folder / TIMINGS, tuning.time_layers(module, run))
 
     def _lay_out_weights(self, modules: dict[str, Any]) -> None:
-        from tinydiffusion.kernels.blocks import products
+        from tinydiffusion.engines.fused.blocks import products
 
         streamed = self.cell.memory == "low" and self.device == "cpu"
         if streamed:

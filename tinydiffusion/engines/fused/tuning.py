@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import torch
 
-    from tinydiffusion.kernels.native import NativeProduct
+    from tinydiffusion.engines.fused.kernels.native import NativeProduct
 
 # A trial is cut to about this much direct work. Its rate is the whole layer's.
 TRIAL_FLOP = 4e9
@@ -22,7 +22,7 @@ Timings = dict[str, dict[str, dict[str, float]]]
 
 def time_layers(module: torch.nn.Module, run: Callable[[], object]) -> Timings:
     """Calls `run`, which must call the module, to learn what each layer is given."""
-    from tinydiffusion.kernels.blocks import products
+    from tinydiffusion.engines.fused.blocks import products
 
     timings: Timings = {}
     by_shape: dict[Any, dict[str, dict[str, float]]] = {}

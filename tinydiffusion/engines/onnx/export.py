@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from tinydiffusion.cache import Cache, versions
+from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.models.stage import Stage
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _adopt(stage: Stage, folder: Path) -> None:
     """Gives a graph that another tool exported our inputs and output."""
     import onnx_ir as ir
 
-    from tinydiffusion.engines.onnx_graph import adapt_ports
+    from tinydiffusion.engines.onnx.graph import adapt_ports
 
     assert stage.onnx_file is not None
     model = ir.load(stage.onnx_file)
@@ -56,7 +56,7 @@ def _write(stage: Stage, folder: Path) -> None:
     from onnx_ir.tensor_adapters import TorchTensor
     from onnxscript import optimizer
 
-    from tinydiffusion.engines.onnx_graph import narrow_doubles, symbolic_shape
+    from tinydiffusion.engines.onnx.graph import narrow_doubles, symbolic_shape
 
     module = stage.load()
     # Weights are attached afterwards. The exporter would copy them twice, a file for each.

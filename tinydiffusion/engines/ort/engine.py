@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from tinydiffusion.cache import versions
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines import ort_providers
 from tinydiffusion.engines.base import StageEngine, Stages
-from tinydiffusion.engines.onnx_export import GRAPH, export
+from tinydiffusion.engines.onnx.export import GRAPH, export
+from tinydiffusion.engines.ort import providers as ort_providers
+from tinydiffusion.engines.profiling import Event
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import read_json
-from tinydiffusion.measure.machine import hardware, has_fast_int8
-from tinydiffusion.measure.profiling import Event
-from tinydiffusion.models.calibration import samples
-from tinydiffusion.models.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.machine import hardware, has_fast_int8
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.models.weights.onnx_pipeline import write_onnx_pipeline
+from tinydiffusion.pipeline.calibration import samples
 
 if TYPE_CHECKING:
-    from tinydiffusion.models.loop import Pipeline
     from tinydiffusion.models.model import Model
+    from tinydiffusion.pipeline.loop import Pipeline
 
 REVISION = 1  # raise it whenever a rewrite changes
 
@@ -81,7 +81,7 @@ class Ort(StageEngine):
         return {name: self._load(stage, self.files[name]) for name, stage in stages.items()}
 
     def profile(self, model: Model, pipeline: Pipeline) -> list[Event]:
-        from tinydiffusion.models.loop import Untimed
+        from tinydiffusion.pipeline.loop import Untimed
 
         if self.device == "cuda":
             return super().profile(model, pipeline)
@@ -141,7 +141,7 @@ class Ort(StageEngine):
         call(*(port.zeros(self.device) for port in stage.inputs))  # they may build at the first run
 
     def _load(self, stage: Stage, files: Files) -> StageCall:
-        from tinydiffusion.engines.ort_session import bound, open_session, unbound
+        from tinydiffusion.engines.ort.session import bound, open_session, unbound
 
         trace = self.traces and self.traces / stage.name
         chosen = ort_providers.provider_list(self.cell, self._precision(stage), files.compiled)
@@ -156,7 +156,7 @@ class Ort(StageEngine):
 def _fuse(neutral: Path, gpu_kind: str | None, folder: Path) -> dict[str, int]:
     import onnx_ir as ir
 
-    from tinydiffusion.engines.ort_fusions import fuse_attention, fuse_for_gpu
+    from tinydiffusion.engines.ort.fusions import fuse_attention, fuse_for_gpu
 
     model = ir.load(neutral)
     attentions = fuse_attention(model)
@@ -171,8 +171,8 @@ def _quantise(neutral: Path, recorded: Path, folder: Path) -> dict[str, int]:
     import onnx_ir as ir
     from onnxruntime import quantization
 
-    from tinydiffusion.engines.onnx_export import WEIGHTS
-    from tinydiffusion.engines.ort_fusions import fuse_attention
+    from tinydiffusion.engines.onnx.export import WEIGHTS
+    from tinydiffusion.engines.ort.fusions import fuse_attention
 
     class Reader(quantization.CalibrationDataReader):
         calls = iter(samples(recorded))

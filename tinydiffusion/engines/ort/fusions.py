@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from tinydiffusion.engines.onnx_graph import CONTRIB, Splice, constant, nodes, sink, source, tidy
+from tinydiffusion.engines.onnx.graph import CONTRIB, Splice, constant, nodes, sink, source, tidy
 
 _SWAP, _KEY = [0, 2, 1, 3], [0, 2, 3, 1]
 

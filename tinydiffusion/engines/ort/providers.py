@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.cache import versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import install, require
-from tinydiffusion.engines.devices import require_amd_gpu, require_device
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.devices import require_amd_gpu, require_device
 
 WHEELS = (
     "onnxruntime",

@@ -12,7 +12,7 @@ import onnxruntime as ort
 import torch
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.ort_providers import check_session
+from tinydiffusion.engines.ort.providers import check_session
 from tinydiffusion.models.stage import Stage, StageCall
 
 

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages, install
-from tinydiffusion.engines.devices import require_device
-from tinydiffusion.engines.onnx_export import export
-from tinydiffusion.engines.ort_providers import timing_folder
-from tinydiffusion.engines.trt_build import PLAN, Profile, build_plan
+from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.engines.ort.providers import timing_folder
+from tinydiffusion.engines.trt.build import PLAN, Profile, build_plan
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import digest
-from tinydiffusion.measure import nvidia
-from tinydiffusion.measure.machine import describe_gpu
-from tinydiffusion.models.onnx_pipeline import write_tokenizer_and_scheduler
+from tinydiffusion.host import nvidia
+from tinydiffusion.host.devices import require_device
+from tinydiffusion.host.machine import describe_gpu
 from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.models.weights.onnx_pipeline import write_tokenizer_and_scheduler
 
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
@@ -99,7 +99,7 @@ class Trt(StageEngine):
         }
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
-        from tinydiffusion.engines.trt_run import load_plans
+        from tinydiffusion.engines.trt.run import load_plans
 
         trt, graphs = self.bindings(), self.cell.options["cuda_graphs"]
         return load_plans(trt, stages, self.plans, partial(self.context, trt), self.device, graphs)

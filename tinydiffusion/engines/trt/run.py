@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tinydiffusion.engines.trt_build import checked, logger
+from tinydiffusion.engines.trt.build import checked, logger
 from tinydiffusion.models.stage import Stage, StageCall
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed, Unsupported
-from tinydiffusion.models import hub
+from tinydiffusion.host.cache import Cache
 from tinydiffusion.models.architectures import ADD_ONS, NETWORKS
-from tinydiffusion.models.checkpoint import Checkpoint, locate, random_network, weight_files
 from tinydiffusion.models.families import family_of
+from tinydiffusion.models.weights import hub
+from tinydiffusion.models.weights.checkpoint import Checkpoint, locate, random_network, weight_files
 
 # What a ControlNet copies from its UNet. The first three must match for any pair to work.
 _SHARED_KEYS = (

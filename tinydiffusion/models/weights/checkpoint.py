@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.cache import Cache, versions
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import read_json
-from tinydiffusion.models import hub, single_file
+from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.models.architectures import NETWORKS, TINY, architecture, tokenizer_of
 from tinydiffusion.models.families import family_of
+from tinydiffusion.models.weights import hub, single_file
 
 RANDOM_SEED = 0
 ONNX_FOLDERS = {"text_encoder": "text_encoder", "unet": "unet", "vae": "vae_decoder"}
@@ -145,7 +145,7 @@ def random_network(name: str, component: dict[str, Any], cache: Cache) -> Path:
     """One cache entry a network, so that models with the same text encoder share its gigabytes."""
 
     def write(folder: Path) -> None:
-        from tinydiffusion.models.random_weights import write_random
+        from tinydiffusion.models.weights.random_weights import write_random
 
         write_random(component, RANDOM_SEED, folder)
 

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.cache import Cache
 from tinydiffusion.errors import CellFailed, first_line
+from tinydiffusion.host.cache import Cache
 
 
 def mirror(hub_id: str) -> str | None:

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tinydiffusion.cache import versions
 from tinydiffusion.errors import CellFailed, first_line
-from tinydiffusion.models.checkpoint import Checkpoint
+from tinydiffusion.host.cache import versions
+from tinydiffusion.models.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
@@ -34,7 +34,7 @@ def merged(plain: Model, files: list[Path], scale: float) -> Checkpoint:
 def _merge(plain: Model, files: list[Path], scale: float, folder: Path) -> dict[str, Any]:
     from safetensors import safe_open
 
-    from tinydiffusion.models.stock import stock_pipeline
+    from tinydiffusion.pipeline.stock import stock_pipeline
 
     pipeline = stock_pipeline(plain, "cpu")
     networks = {name: getattr(pipeline, name) for name in plain.checkpoint.networks}

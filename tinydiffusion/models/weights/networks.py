@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 from tinydiffusion.errors import CellFailed, first_line
 from tinydiffusion.models.architectures import construct
-from tinydiffusion.models.checkpoint import weight_files
-from tinydiffusion.models.mapped import attach, plain_name
+from tinydiffusion.models.weights.checkpoint import weight_files
+from tinydiffusion.models.weights.mapped import attach, plain_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

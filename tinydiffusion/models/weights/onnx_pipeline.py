@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tinydiffusion.errors import CellFailed, Unsupported, first_line
 from tinydiffusion.files import write_json
 from tinydiffusion.models.architectures import tokenizer_of
-from tinydiffusion.models.checkpoint import ONNX_FOLDERS
+from tinydiffusion.models.weights.checkpoint import ONNX_FOLDERS
 
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model

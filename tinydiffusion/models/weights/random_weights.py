@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from tinydiffusion.files import write_json
 from tinydiffusion.models.architectures import construct
-from tinydiffusion.models.mapped import plain_name
+from tinydiffusion.models.weights.mapped import plain_name
 
 SHARD_BYTES = 2**29
 

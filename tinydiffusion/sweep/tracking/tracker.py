@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from tinydiffusion.analysis.rows import metrics, parameters
+from tinydiffusion.engines.profiling import TABLE, TRACE
 from tinydiffusion.errors import first_line
 from tinydiffusion.files import digest, scrub
-from tinydiffusion.measure.profiling import TABLE, TRACE
 from tinydiffusion.result import REFERENCE, Result
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.process import LOG
-from tinydiffusion.sweep.store import Store, children, search
+from tinydiffusion.sweep.tracking.store import Store, children, search
 
 REPORT = "report"
 UNDELIVERED = ".undelivered"  # in a sweep's folder until its parent run is closed

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tinydiffusion.kernels import toolchain
-from tinydiffusion.kernels.native import Native
-from tinydiffusion.kernels.portable import Portable, to_pixels, to_planes
+from tinydiffusion.engines.fused.kernels import toolchain
+from tinydiffusion.engines.fused.kernels.native import Native
+from tinydiffusion.engines.fused.kernels.portable import Portable, to_pixels, to_planes
 
 OTHER_WIDTHS = {"avx512": ["-DLANES=16", "-Wno-psabi"], "neon": ["-DLANES=4", "-DVECTORS=4"]}
 

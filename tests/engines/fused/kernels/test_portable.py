@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from tinydiffusion.kernels import portable, tuning
+from tinydiffusion.engines.fused import tuning
+from tinydiffusion.engines.fused.kernels import portable
 
 
 @pytest.mark.parametrize("size", [None, (26, 22), (25, 21)])

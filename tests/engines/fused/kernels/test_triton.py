@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinydiffusion.kernels import blocks
-from tinydiffusion.kernels.portable import Portable
-from tinydiffusion.models.parts import seeded_inputs
+from tinydiffusion.engines.fused import blocks
+from tinydiffusion.engines.fused.kernels.portable import Portable
+from tinydiffusion.pipeline.parts import seeded_inputs
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -38,7 +38,7 @@ def normal(*shape, dtype):
     data=st.data(),
 )
 def test_attention(size, queries, keys, spread, dtype, data):
-    from tinydiffusion.kernels.triton_attention import attention, candidates
+    from tinydiffusion.engines.fused.kernels.triton_attention import attention, candidates
 
     query = spread * normal(2, queries, 2 * size, dtype=dtype)
     key, value = normal(2, keys, 4 * size, dtype=dtype).chunk(2, dim=-1)
@@ -48,7 +48,7 @@ def test_attention(size, queries, keys, spread, dtype, data):
 
 
 def test_scores_beyond_fp16_stay_finite():
-    from tinydiffusion.kernels.triton_attention import attention
+    from tinydiffusion.engines.fused.kernels.triton_attention import attention
 
     query, key, value = (200 * normal(1, 20, 192, dtype=torch.half)).chunk(3, dim=-1)
     assert (query.float() @ key.float().mT).abs().max() > 65504
@@ -59,7 +59,7 @@ def test_scores_beyond_fp16_stay_finite():
 @settings(max_examples=12)
 @given(st.integers(2, 40), st.sampled_from([4, 10, 30]), st.booleans(), dtypes)
 def test_group_norm_and_geglu(side, size, silu, dtype):
-    from tinydiffusion.kernels.triton_pointwise import geglu, group_norm
+    from tinydiffusion.engines.fused.kernels.triton_pointwise import geglu, group_norm
 
     x = 3 + normal(2, side, side, 2 * size, dtype=dtype)
     norm = torch.nn.GroupNorm(2, 2 * size).requires_grad_(False).to(DEVICE, dtype)
@@ -72,8 +72,8 @@ def test_group_norm_and_geglu(side, size, silu, dtype):
 @torch.no_grad()
 def test_the_unet_on_our_kernels(bench):
     from tinydiffusion.engines.attention import use_attention
-    from tinydiffusion.engines.fused_call import FusedCall
-    from tinydiffusion.kernels.gpu import Gpu
+    from tinydiffusion.engines.fused.call import FusedCall
+    from tinydiffusion.engines.fused.kernels.gpu import Gpu
 
     stage = bench.model("height=16").stages["unet"]
     inputs = [tensor.to(DEVICE) for tensor in seeded_inputs(stage, 0)]
@@ -93,7 +93,7 @@ def test_the_unet_on_our_kernels(bench):
 
 @pytest.mark.parametrize("cases", ["some", pytest.param("all", marks=pytest.mark.slow)])
 def test_it_compiles_for_ampere_and_hopper_without_spills(tmp_path, cases):
-    script = Path(__file__).parents[2] / "scripts/triton_spills.py"
+    script = Path(__file__).parents[4] / "scripts/triton_spills.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, script, cases], env=environment, capture_output=True, text=True

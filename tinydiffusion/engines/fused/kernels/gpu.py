@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench_cudagraph
 
-from tinydiffusion.kernels import triton_attention, triton_pointwise
-from tinydiffusion.kernels.portable import Portable
+from tinydiffusion.engines.fused.kernels import triton_attention, triton_pointwise
+from tinydiffusion.engines.fused.kernels.portable import Portable
 
 
 def replay_ms(call: Callable[[], object]) -> float:

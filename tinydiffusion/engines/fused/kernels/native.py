@@ -14,7 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tinydiffusion.kernels.portable import Portable, Product, Size, evenly_spaced, scale_and_shift
+from tinydiffusion.engines.fused.kernels.portable import (
+    Portable,
+    Product,
+    Size,
+    evenly_spaced,
+    scale_and_shift,
+)
 
 RUN = 256  # pixels whose moments are summed in float32 before they are merged
 # How many packed weights each algorithm has for one of a 3x3 filter's input channels.

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinydiffusion.kernels.portable import evenly_spaced
+from tinydiffusion.engines.fused.kernels.portable import evenly_spaced
 
 MAX_HEAD_SIZE = 160
 FEW_KEYS = 77 * 4

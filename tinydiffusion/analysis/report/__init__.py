@@ -1,0 +1,1 @@
+"""One page of tables, plots and images."""

@@ -1,0 +1,1 @@
+"""Overrides and files to the whole grid of cells."""

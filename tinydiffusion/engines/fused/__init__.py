@@ -1,0 +1,5 @@
+"""Our own engine and its kernels."""
+
+from tinydiffusion.engines.fused.engine import Fused
+
+__all__ = ["Fused"]

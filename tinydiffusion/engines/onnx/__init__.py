@@ -1,0 +1,1 @@
+"""The neutral ONNX export, and tools to rewrite it."""

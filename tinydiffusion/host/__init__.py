@@ -1,0 +1,1 @@
+"""The machine: its CPU, GPUs, allocator and cache."""

@@ -1,0 +1,1 @@
+"""Stages to images: conditioning, the loop, schedulers, and the stock pipeline."""

@@ -1,0 +1,1 @@
+"""Publishes results to MLflow."""
