@@ -1,19 +1,22 @@
 import os
 import platform
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import tinydiffusion  # noqa: F401  (switches telemetry off before any library loads)
 from tinydiffusion.host import nvidia
-from tinydiffusion.measure.worker import import_networks
+from tinydiffusion.measure.preparation import import_networks
 from tinydiffusion.models.architectures import TINY
 
 from fake_tensorrt import Cuda
 from helpers import Bench
 
-os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"  # no test may reach the real hub
+# Only `from_hub` may reach the real hub. The test processes inherit both variables.
+os.environ.setdefault("TINYDIFFUSION_TEST_HUB", os.environ.get("HF_ENDPOINT", ""))
+os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
 if not nvidia.has_cards():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -55,6 +58,24 @@ def shelf(tmp_path_factory):
     from miniatures import Shelf
 
     return Shelf(tmp_path_factory.mktemp("miniatures"))
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """The folder of a trained model, in the user's Hugging Face cache. Only CI must be online."""
+    from huggingface_hub import snapshot_download
+
+    def download(name):
+        endpoint = os.environ["TINYDIFFUSION_TEST_HUB"] or "https://huggingface.co"
+        try:
+            files = ["*.json", "*.safetensors"]
+            return Path(snapshot_download(name, endpoint=endpoint, allow_patterns=files))
+        except Exception as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"cannot download {name}: {error}")
+
+    return download
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tinydiffusion.cli.main import SUBCOMMANDS
 from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import engine_class
 from tinydiffusion.host.cache import Cache
-from tinydiffusion.measure import worker
+from tinydiffusion.measure import preparation, worker
 from tinydiffusion.models.model import Model
 from tinydiffusion.result import Result
 
@@ -57,7 +57,7 @@ class Bench:
 
     def run(self, *words):
         """The worker's whole path but for the processes, each of which costs seconds of imports."""
-        return worker.run(self.plan(*words), fill_cache=worker.prepare)
+        return worker.run(self.plan(*words), fill_cache=preparation.prepare)
 
     def ok(self, *words):
         result = self.run(*words)

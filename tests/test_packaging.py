@@ -32,8 +32,8 @@ def test_the_driver_never_imports_torch(tmp_path):
 
 def test_the_worker_never_imports_hydra_or_mlflow(bench):
     modules = imported_by(
-        "import pathlib; from tinydiffusion.measure import worker\n"
-        "assert worker.run(pathlib.Path(sys.argv[1]), worker.prepare).status == 'ok'",
+        "import pathlib; from tinydiffusion.measure import preparation, worker\n"
+        "assert worker.run(pathlib.Path(sys.argv[1]), preparation.prepare).status == 'ok'",
         bench.plan(),
     )
     assert "torch" in modules

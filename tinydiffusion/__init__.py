@@ -4,13 +4,14 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from tinydiffusion.version import __version__
+
 if TYPE_CHECKING:
     from tinydiffusion.api import benchmark, load
     from tinydiffusion.api.loaded import LoadedPipeline
     from tinydiffusion.errors import CellFailed, Unsupported, UsageError
     from tinydiffusion.result import Result
 
-__version__ = "0.1.0"
 __all__ = [
     "CellFailed",
     "LoadedPipeline",

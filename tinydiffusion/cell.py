@@ -9,63 +9,120 @@ from pathlib import Path
 from typing import Any
 
 from tinydiffusion.files import anonymous, digest, read_json, write_json
+from tinydiffusion.keys import Effect, Key, key
 
-# Where and when a cell runs. These neither identify it nor appear in its result's config.
-_CIRCUMSTANCES = ("cache_dir", "label", "timeout", "round", "engine_class", "native_size")
-# Each is off at its default. The lossy ones trade fidelity for speed.
-LOSSY = ("deep_cache", "guidance_until")
-ADD_ONS = ("lpw", "init_image", "controlnet", "lora", "vae", "safety_checker", "refiner", *LOSSY)
-_PATHS = ("weights", "python", "init_image", "control_image", "controlnet", "vae", "refiner")
+WORK, METHOD, PLACE = Effect.WORK, Effect.METHOD, Effect.CIRCUMSTANCE
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int16", "int8")
+SHARE = (0.001, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cell:
-    model: str
-    hub_id: str | None
-    weights: str
-    engine: str
-    engine_class: str
-    options: dict[str, Any]  # the engine's own keys
-    python: str | None  # the worker's interpreter; None is the driver's
-    provider: str
-    precision: str
-    scheduler: str
-    height: int
-    width: int
-    native_size: bool  # no size was asked for, so the checkpoint's own size wins
-    steps: int
-    guidance: float
-    batch_size: int
-    seed: int
-    prompts: tuple[str, ...]
-    negative_prompt: str
-    warmup: int
-    runs: int
-    threads: int | None
-    verify: bool
-    timeout: float | None
-    cache_dir: str
-    accelerated: bool = False  # the scheduler
-    memory: str = "normal"
-    part: str = "pipeline"  # what is timed
-    profile: bool = False
-    lpw: bool = False
-    t5: bool = True
-    init_image: str | None = None
-    strength: float | None = None
-    controlnet: str | None = None
-    control_image: str | None = None
-    control_scale: float = 1.0
-    lora: tuple[str, ...] = ()
-    lora_scale: float = 1.0
-    vae: str | None = None
-    safety_checker: bool = False
-    refiner: str | None = None
-    refiner_strength: float = 0.3
-    deep_cache: int = 1
-    guidance_until: float = 1.0
-    label: str | None = None
-    round: int = 0
+    # What runs, and on what.
+    model: str = key("the name in the model's file", WORK, kind="derived")
+    hub_id: str | None = key("where its pretrained weights are", METHOD, kind="derived")
+    weights: str = key(
+        "pretrained, random, a hub id, a diffusers folder or a .safetensors file",
+        WORK,
+        "pretrained",
+        kind="weights",
+    )
+    engine: str = key("the name in the engine's file", METHOD, kind="derived")
+    engine_class: str = key("its module path", PLACE, kind="derived")
+    options: dict[str, Any] = key("the engine's own keys", METHOD, kind="derived")  # noqa: RUF009
+    python: str | None = key("the worker's interpreter", METHOD, None, kind="derived")
+    provider: str = key("the device", METHOD, kind="derived")
+    precision: str = key(
+        "auto is fp32 on a CPU, and fp16 or bf16 on a GPU", METHOD, "auto", choices=PRECISIONS
+    )
+    scheduler: str = key("the name in the scheduler's file", WORK, kind="derived")
+
+    # The request.
+    height: int = key("in pixels; it beats resolution", WORK, limits=(8, 4096))
+    width: int = key("either alone gives a square", WORK, limits=(8, 4096))
+    native_size: bool = key(
+        "no size was asked for, so the checkpoint's wins", PLACE, kind="derived"
+    )
+    steps: int = key("denoising steps", WORK, limits=(1, 999))
+    guidance: float = key("the guidance scale; 1 or less turns guidance off", WORK)
+    batch_size: int = key("images in each generation", WORK, 1, limits=(1, 256))
+    seed: int = key("of the noise, in every run", WORK, 0, limits=(0, 2**63 - 1))
+    prompts: tuple[str, ...] = key("run i takes prompt i mod n", WORK, kind="derived")
+    negative_prompt: str = key("what guidance steers away from", WORK, "", kind="text")
+
+    # The measurement.
+    warmup: int = key("untimed generations", METHOD, 1, limits=(0, 10_000))
+    runs: int = key("timed generations", METHOD, 5, limits=(1, 10_000))
+    threads: int | None = key("null is every usable physical core", METHOD, None, limits=(1, 4096))
+    verify: bool = key("compare with the stock fp32 pipeline", METHOD, True)
+    verify_prompts: int = key("the most prompts that are compared", METHOD, 20, limits=(1, 1000))
+    reference: str | None = key(
+        "settings of a fixed reference to compare with as well", METHOD, None, kind="text"
+    )
+    timeout: float | None = key("seconds a cell, downloads and builds included", PLACE, None)
+    cache_dir: str = key("null is the user's cache folder", PLACE, kind="text")
+    accelerated: bool = key("the scheduler's steps are precomputed", METHOD, False, kind="derived")
+    memory: str = key(
+        "low keeps the weights on disk, or on a GPU on the host",
+        METHOD,
+        "normal",
+        choices=("normal", "low"),
+    )
+    part: str = key("what is timed", WORK, "pipeline", choices=("pipeline", "unet", "attention"))
+    profile: bool = key("an operator table and a Chrome trace, from an extra pass", METHOD, False)
+
+    # Add-ons.
+    lpw: bool = key("long prompts with weights, such as (word:1.3)", WORK, False, add_on=True)
+    t5: bool = key("false runs SD3 without its largest text encoder", WORK, True)
+    clip_skip: int | None = key(
+        "text encoder layers to leave out, as in diffusers", WORK, None, limits=(1, 64), add_on=True
+    )
+    prediction_type: str | None = key(
+        "overrides the checkpoint's", WORK, None, choices=("epsilon", "v_prediction")
+    )
+    zero_snr: bool | None = key("zero terminal SNR; overrides the checkpoint's", WORK, None)
+    init_image: str | None = key("image-to-image", WORK, None, kind="image", add_on=True)
+    mask_image: str | None = key(
+        "inpainting: white is redrawn", WORK, None, kind="image", add_on=True
+    )
+    strength: float | None = key(
+        "the share of the steps that image-to-image runs", WORK, None, limits=SHARE
+    )
+    controlnet: str | None = key(
+        "scribble, a hub id or a folder", WORK, None, kind="weights", add_on=True
+    )
+    control_image: str | None = key("null is a built-in drawing", WORK, None, kind="image")
+    control_scale: float = key("the ControlNet's strength", WORK, 1.0, limits=(0.001, 10))
+    lora: tuple[str, ...] = key(
+        ".safetensors files, joined with +", WORK, (), kind="weights", add_on=True
+    )
+    lora_scale: float = key("of every LoRA", WORK, 1.0, limits=(-10, 10))
+    vae: str | None = key(
+        "taesd, a hub id, a folder or a .safetensors file", WORK, None, kind="weights", add_on=True
+    )
+    safety_checker: bool = key("blanks flagged images", WORK, False, add_on=True)
+    refiner: str | None = key(
+        "after SDXL: true, a hub id or a folder", WORK, None, kind="weights", add_on=True
+    )
+    refiner_strength: float = key("the refiner's share of the steps", WORK, 0.3, limits=SHARE)
+
+    # Each is off at its default.
+    deep_cache: int = key(
+        "N runs the whole UNet at every Nth step", Effect.LOSSY, 1, limits=(1, 999), add_on=True
+    )
+    guidance_until: float = key(
+        "the share of the steps that keep guidance", Effect.LOSSY, 1.0, limits=SHARE, add_on=True
+    )
+    step_cache: float = key(
+        "a transformer skips a step whose first block changed by less than this",
+        Effect.LOSSY,
+        0.0,
+        limits=(0, 1),
+        add_on=True,
+    )
+
+    label: str | None = key("a name for this machine in results", PLACE, None, kind="text")
+    round: int = key("which repeat of the grid this is", PLACE, 0, kind="derived")
 
     @property
     def add_ons(self) -> str:
@@ -85,16 +142,34 @@ class Cell:
 
     @property
     def config(self) -> dict[str, Any]:
-        config = {k: v for k, v in asdict(self).items() if k not in _CIRCUMSTANCES}
-        paths = {key: config[key] and anonymous(config[key]) for key in _PATHS}
-        return (
-            config | paths | {"prompts": list(self.prompts), "lora": [*map(anonymous, self.lora)]}
-        )
+        """The request as a result stores it: JSON, with no private path."""
+        config = {}
+        for name, value in asdict(self).items():
+            if KEYS[name].effect is PLACE:
+                continue
+            private = name in FILES or name == "python"
+            if isinstance(value, tuple):
+                value = [anonymous(item) if private else item for item in value]
+            elif private and value:
+                value = anonymous(value)
+            config[name] = value
+        return config
 
     @property
     def id(self) -> str:
-        """The same for the same request, in every round, sweep and machine."""
-        return digest(self.config)
+        """The same for the same request, in every round, sweep, machine and release."""
+        request = {
+            name: value
+            for name, value in self.config.items()
+            if name in _IN_EVERY_ID or getattr(self, name) != DEFAULTS[name]
+        }
+        options = {}
+        for name, value in self.options.items():
+            if value == "auto":
+                value = _AUTO_IN_IDS.get(name)
+            if value is not None:
+                options[name] = value
+        return digest(request | {"options": options})
 
     def prompt(self, run: int) -> str:
         return self.prompts[run % len(self.prompts)]
@@ -105,10 +180,37 @@ class Cell:
     @classmethod
     def load(cls, folder: Path) -> Cell:
         stored = read_json(folder / "cell.json")
-        return cls(**stored | {key: tuple(stored.get(key, ())) for key in ("prompts", "lora")})
+        lists = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return cls(**stored | lists)
 
 
+KEYS: dict[str, Key] = {f.name: f.metadata["key"] for f in fields(Cell)}
 DEFAULTS: dict[str, Any] = {f.name: f.default for f in fields(Cell) if f.default is not MISSING}
+WORK_KEYS = tuple(name for name, one in KEYS.items() if one.effect is WORK)
+LOSSY = tuple(name for name, one in KEYS.items() if one.effect is Effect.LOSSY)
+ADD_ONS = tuple(name for name, one in KEYS.items() if one.add_on)
+FILES = tuple(name for name, one in KEYS.items() if one.kind in ("image", "weights"))
+
+# The first release hashed these even at their defaults. Never add to them: any other key, and
+# any engine option that is null or `auto`, stays out of an id until it is set.
+_IN_EVERY_ID = frozenset(
+    "model hub_id weights engine options python provider precision scheduler height width steps "  # noqa: SIM905
+    "guidance batch_size seed prompts negative_prompt warmup runs threads verify accelerated "
+    "memory part profile lpw t5 init_image strength controlnet control_image control_scale lora "
+    "lora_scale vae safety_checker refiner refiner_strength deep_cache guidance_until".split()
+)
+# The first release's defaults of the engine options whose default is now `auto`.
+_AUTO_IN_IDS: dict[str, Any] = {"cuda_graphs": False, "winograd_mb": 4096}
+
+
+def with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, with the keys that came after it at their defaults."""
+    later = {
+        name: default
+        for name, default in DEFAULTS.items()
+        if name not in _IN_EVERY_ID and KEYS[name].effect is not PLACE
+    }
+    return dict(config) | {name: value for name, value in later.items() if name not in config}
 
 
 def lossy_options(config: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import UsageError, first_line
@@ -23,6 +23,77 @@ ALL_STAGES = ("prep", "clip", "encode", "controlnet", "unet", "refiner", "vae", 
 Status = Literal["ok", "failed", "unsupported"]
 
 
+# The parts of a result are dictionaries, since that is how programs read them.
+class Stats(TypedDict):
+    median: float
+    mean: NotRequired[float | None]  # another tool's file may lack these
+    std: NotRequired[float | None]
+    p90: NotRequired[float | None]
+
+
+class StageCompute(TypedDict, total=False):
+    gflop: float
+    gflop_per_s: float
+    matmul_share: float | None
+    executed_gflop: float
+
+
+class Compute(TypedDict, total=False):
+    matmul_gflop_per_s: float | None
+    matmul_precision: str
+    stages: dict[str, StageCompute]
+
+
+class SetupTimes(TypedDict, total=False):
+    export: float
+    build: float
+    load: float
+    first_image: float
+
+
+class Peaks(TypedDict, total=False):
+    peak_mb: float | None
+    load_mb: float | None
+    first_mb: float | None
+    later_mean_mb: float | None
+    later_std_mb: float | None
+    scope: str
+
+
+class Fidelity(TypedDict, total=False):
+    psnr_db: float | None
+    ssim: float | None
+    relative_error: dict[str, float | None]
+
+
+class Machine(TypedDict, total=False):
+    id: str
+    label: str | None
+    os: str
+    cpu: str
+    physical_cores: int | None
+    logical_cores: int | None
+    performance_cores: int | None
+    efficiency_cores: int | None
+    ram_mb: int
+    gpu: dict[str, Any] | None
+    versions: dict[str, str]
+    threads: int | None
+    allocator: dict[str, Any]
+
+
+class Draft(TypedDict):
+    """The fields of a result that a worker knows before any timing, or in spite of a failure."""
+
+    config: dict[str, Any]
+    machine: Machine
+    warnings: list[str]
+    built: NotRequired[list[str]]
+    prompt_truncated: NotRequired[bool]
+    runtime: NotRequired[dict[str, Any]]
+    fidelity: NotRequired[Fidelity]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     format: int = FORMAT
@@ -35,25 +106,25 @@ class Result:
     finished_at: str | None = field(
         default_factory=lambda: datetime.now(UTC).isoformat("T", "milliseconds")
     )
-    config: dict[str, Any]
+    config: dict[str, Any]  # `Cell.config`, whose keys `Cell` describes
     warnings: list[str] = field(default_factory=list)
     prompt_truncated: bool | None = None
     flagged_images: list[int] | None = None
     denoiser_calls: int | None = None
     samples_ms: dict[str, list[float]] = field(default_factory=dict)
     loop_samples_ms: dict[str, list[float]] = field(default_factory=dict)
-    stats_ms: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    stats_ms: dict[str, Stats] = field(default_factory=dict)
     unet_it_per_s: float | None = None
     images_per_s: float | None = None
-    compute: dict[str, Any] = field(default_factory=dict)
-    setup_s: dict[str, float] = field(default_factory=dict)
+    compute: Compute = field(default_factory=lambda: Compute())
+    setup_s: SetupTimes = field(default_factory=lambda: SetupTimes())
     built: list[str] = field(default_factory=list)
     peak_rss_mb: float | None = None
-    memory: dict[str, Any] = field(default_factory=dict)
+    memory: dict[str, Peaks] = field(default_factory=dict)
     gpu_energy_j: float | None = None
-    fidelity: dict[str, Any] | None = None
-    runtime: dict[str, Any] = field(default_factory=dict)
-    machine: dict[str, Any] = field(default_factory=dict)
+    fidelity: Fidelity | None = None
+    runtime: dict[str, Any] = field(default_factory=dict)  # each engine has its own keys
+    machine: Machine = field(default_factory=lambda: Machine())
 
     @classmethod
     def without_timings(cls, cell: Cell, status: Status, error: str, **known: Any) -> Result:
@@ -81,7 +152,7 @@ class Result:
         return replace(self, config=self.config | changes)
 
     def median_ms(self, name: str) -> float | None:
-        return self.stats_ms.get(name, {}).get("median")
+        return self.stats_ms[name]["median"] if name in self.stats_ms else None
 
     def save(self, folder: Path) -> None:
         write_json(folder / "result.json", asdict(self))
@@ -133,7 +204,7 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"it holds {constant}")
 
 
-def summarise(samples: Sequence[float]) -> dict[str, float | None]:
+def summarise(samples: Sequence[float]) -> Stats:
     several = len(samples) > 1
     return {
         "mean": statistics.fmean(samples),

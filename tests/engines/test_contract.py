@@ -5,7 +5,7 @@ import torch
 
 from tinydiffusion.engines.base import bundled_engines, engine_class
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.measure import worker
+from tinydiffusion.measure import preparation
 from tinydiffusion.measure.fidelity import psnr_db
 from tinydiffusion.pipeline.schedulers import CLASSES
 from tinydiffusion.sweep.process import run_cell
@@ -67,7 +67,7 @@ def test_contract(bench, ok, tmp_path, case):
     # A second run builds nothing: this cache would raise instead.
     cell = bench.cell(*case.split(), *work)
     cell = engine_class(cell.engine_class).resolve(cell)
-    model, engine, _ = worker.gather(cell, worker.Cache(bench.cache))
+    model, engine, _ = preparation.gather(cell, preparation.Cache(bench.cache))
     with torch.no_grad():
         for name, call in engine.pipeline(model).stages.items():
             inputs = [port.zeros(engine.device) for port in model.stages[name].inputs]

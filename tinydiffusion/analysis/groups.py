@@ -13,15 +13,9 @@ from typing import Any, NamedTuple
 from tinydiffusion.analysis import intervals
 from tinydiffusion.analysis.intervals import Ratio, Rounds
 from tinydiffusion.analysis.labels import label_results
-from tinydiffusion.cell import DEFAULTS, lossy_options
-from tinydiffusion.result import Result
+from tinydiffusion.cell import DEFAULTS, WORK_KEYS, lossy_options, with_defaults
+from tinydiffusion.result import Machine, Result
 
-# Cells that agree on these make the same pictures, so their times can be compared.
-WORK = (
-    *("model", "weights", "scheduler", "height", "width", "steps", "guidance", "batch_size"),
-    *("part", "lpw", "t5", "init_image", "strength", "controlnet", "lora", "vae"),
-    *("safety_checker", "refiner", "refiner_strength"),
-)
 MAX_ROUND_SPREAD = 0.15
 
 
@@ -47,12 +41,12 @@ class Group:
         """The first round that is `ok`, if any is."""
         return min(self.members, key=lambda member: member.result.status != "ok")
 
-    @property
+    @cached_property
     def config(self) -> dict[str, Any]:
-        return self.first.result.config
+        return with_defaults(self.first.result.config)
 
     @property
-    def machine(self) -> dict[str, Any]:
+    def machine(self) -> Machine:
         return self.first.result.machine
 
     @property
@@ -61,7 +55,8 @@ class Group:
 
     @cached_property
     def work(self) -> tuple[str, ...]:
-        return tuple(str(self.config.get(key, DEFAULTS.get(key)) or "") for key in WORK)
+        """Cells that agree on it were asked for the same images, so their times compare."""
+        return tuple(str(self.config.get(key, DEFAULTS.get(key)) or "") for key in WORK_KEYS)
 
     def samples(self, stage: str) -> Rounds:
         """An external result has one figure, which stands in for its samples."""

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from tinydiffusion.cell import DEFAULTS, LOSSY, Cell
-from tinydiffusion.result import Result
+from tinydiffusion.cell import DEFAULTS, FILES, LOSSY, Cell, with_defaults
+from tinydiffusion.result import Machine, Result
 
 _SELF_EXPLAINING = ("engine", "size", "model", "provider", "precision", "scheduler", "machine")
-_FILES = ("weights", "init_image", "control_image", "controlnet", "vae", "refiner")
 Facts = dict[str, Any]
 
 
@@ -28,7 +27,9 @@ def label_cells(cells: Sequence[Cell]) -> list[str]:
 
 def label_results(results: Sequence[Result]) -> list[str]:
     """Each is unique."""
-    facts = [_facts(r.config) | {"machine": machine_name(r.machine)} for r in results]
+    facts = [
+        _facts(with_defaults(r.config)) | {"machine": machine_name(r.machine)} for r in results
+    ]
     for fact, result in zip(facts, results, strict=True):
         # What a cell never resolved, or another tool never said, is no difference.
         unresolved = [key for key in ("provider", "precision") if fact.get(key) == "auto"]
@@ -44,7 +45,7 @@ def label_results(results: Sequence[Result]) -> list[str]:
     return labels
 
 
-def machine_name(machine: dict[str, Any]) -> str:
+def machine_name(machine: Machine) -> str:
     return str(machine.get("label") or str(machine.get("id"))[:8])
 
 
@@ -66,7 +67,11 @@ def _labels(facts: Sequence[Facts], configs: Sequence[Facts]) -> list[str]:
     shown = dict.fromkeys([*varying, "engine", *LOSSY])
     labels = []
     for fact, config in zip(facts, configs, strict=True):
-        values = {key: value for key, value in (fact | config["options"]).items() if value != ""}
+        values = {
+            key: value
+            for key, value in (fact | config["options"]).items()
+            if value not in ("", None)
+        }
         off = [key for key in LOSSY if values.get(key, DEFAULTS[key]) == DEFAULTS[key]]
         words = [_word(key, values[key]) for key in shown if key in values and key not in off]
         words += ["(lossy)"] * (len(off) < len(LOSSY))
@@ -81,9 +86,9 @@ def _facts(config: Facts) -> Facts:
     if config.get("height"):
         facts["size"] = f"{config['width']}x{config['height']}"
     facts |= {k: v for k, v in config.items() if k not in ("hub_id", "options", "width", "height")}
-    facts |= {
-        key: PurePath(config[key]).name if config[key] else "" for key in _FILES if key in config
-    }
+    for key in FILES:
+        if key in config and not isinstance(config[key], list):
+            facts[key] = PurePath(config[key]).name if config[key] else ""
     if config.get("prompts"):
         facts["prompts"] = config["prompts"][0][:20]
     else:

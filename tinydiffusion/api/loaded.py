@@ -19,7 +19,7 @@ from tinydiffusion.host.allocator import configure_allocator
 from tinydiffusion.host.cache import Cache
 from tinydiffusion.measure.capacity import check_capacity
 from tinydiffusion.measure.fidelity import check_generation
-from tinydiffusion.measure.worker import start_torch
+from tinydiffusion.measure.preparation import start_torch
 from tinydiffusion.models.model import Model
 from tinydiffusion.pipeline import images as pictures
 from tinydiffusion.pipeline import loop

@@ -15,7 +15,7 @@ from tinydiffusion.cli.parser import Parser
 from tinydiffusion.config.plan import planned
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import read_json, scrub, write_json
-from tinydiffusion.measure.worker import PREPARED
+from tinydiffusion.measure.preparation import PREPARED
 from tinydiffusion.sweep.folder import OUTPUTS, stamp
 from tinydiffusion.sweep.process import LOG, run_worker
 

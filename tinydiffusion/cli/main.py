@@ -13,10 +13,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from tinydiffusion import __version__
 from tinydiffusion.cli.parser import Parser
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import CONF, scrub
+from tinydiffusion.keys import Effect
+from tinydiffusion.version import __version__
 
 SUBCOMMANDS = {
     "doctor": "list the engines and providers that work on this machine",
@@ -41,17 +42,10 @@ subcommands:
 groups (the default first):
 {groups}
 
-other keys:
-  weights     pretrained, random, a hub id, a diffusers folder, a .safetensors file
-  precision   auto, fp32, fp16, bf16, int8
-  work        height, width, steps, guidance, batch_size, seed, prompt, negative_prompt,
-              prompts_file, lpw, memory, scheduler.accelerated
-  add-ons     init_image, strength, controlnet, control_image, control_scale, lora, lora_scale,
-              vae, safety_checker, refiner, refiner_strength, t5
-  lossy       deep_cache, guidance_until
-  cluster     hydra/launcher=slurm
-  method      warmup, runs, rounds, threads, verify, timeout, part, profile
-  places      tracking.uri, tracking.enabled, tracking.experiment, cache_dir, label
+{keys}
+
+also: scheduler.accelerated, tracking.uri, tracking.enabled, tracking.experiment,
+hydra/launcher=slurm
 
 Results go under outputs/ in the current folder. The exit status is 0 if a cell is ok and none
 failed, 2 for a wrong command, and otherwise 1."""
@@ -123,4 +117,18 @@ def _epilog() -> str:
         )
         lines.append(f"  {group:<11} {', '.join(names)}")
     subcommands = (f"  {name:<11} {purpose}" for name, purpose in SUBCOMMANDS.items())
-    return _HELP.format(subcommands="\n".join(subcommands), groups="\n".join(lines))
+    return _HELP.format(subcommands="\n".join(subcommands), groups="\n".join(lines), keys=_keys())
+
+
+def _keys() -> str:
+    from tinydiffusion.config.settings import TYPED_KEYS
+
+    sections = []
+    for effect in Effect:
+        lines = [f"{effect.value} keys:"]
+        for name, key in TYPED_KEYS.items():
+            if key.effect is effect:
+                choices = f" ({', '.join(key.choices)})" if key.choices else ""
+                lines.append(f"  {name:<17} {key.about}{choices}")
+        sections.append("\n".join(lines))
+    return "\n\n".join(sections)

@@ -8,22 +8,21 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from tinydiffusion.config.settings import TYPED_KEYS
 from tinydiffusion.errors import UsageError
 
 # Free text never goes through Hydra, where a comma sweeps and `${...}` expands.
 VERBATIM = (
-    "prompt",
-    "negative_prompt",
-    "label",
-    "cache_dir",
+    *(name for name, key in TYPED_KEYS.items() if key.kind == "text"),
     "tracking.uri",
     "tracking.experiment",
 )
 # These may be swept, so each alternative is quoted: a path holds any character, and a group's
 # option cannot be an integer.
 QUOTED = (
-    *("weights", "prompts_file", "engine.python", "resolution", "init_image", "control_image"),
-    *("controlnet", "lora", "vae", "refiner"),
+    *(name for name, key in TYPED_KEYS.items() if key.kind in ("image", "weights")),
+    "engine.python",
+    "resolution",
 )
 
 

@@ -183,7 +183,7 @@ def _compose(loader: ConfigLoader, overrides: list[str], verbatim: dict[str, str
     for key, text in verbatim.items():
         *owners, name = key.split(".")
         owner: Any = reduce(getattr, owners, settings)
-        unset = text == "null" and key in ("label", "cache_dir", "tracking.uri")
+        unset = text == "null" and key in ("label", "cache_dir", "reference", "tracking.uri")
         setattr(owner, name, None if unset else text)
     return settings
 

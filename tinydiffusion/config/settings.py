@@ -4,46 +4,24 @@ from __future__ import annotations
 
 import math
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 import platformdirs
 from omegaconf import MISSING
 
-from tinydiffusion.cell import Cell
+from tinydiffusion.cell import DEFAULTS, KEYS, Cell
 from tinydiffusion.config import sources
 from tinydiffusion.config.prompts import BUILT_IN, read_prompts
-from tinydiffusion.engines.base import engine_class
+from tinydiffusion.engines.base import OrAuto, engine_class
 from tinydiffusion.errors import UsageError, unknown
+from tinydiffusion.keys import Effect, Key, key
 
-CHOICES = {
-    "precision": ("auto", "fp32", "fp16", "bf16", "int8"),
-    "memory": ("normal", "low"),
-    "part": ("pipeline", "unet", "attention"),
-}
 SIZE_MULTIPLE = 8
-LIMITS = {
-    "height": (8, 4096),
-    "width": (8, 4096),
-    "steps": (1, 999),
-    "batch_size": (1, 256),
-    "seed": (0, 2**63 - 1),
-    "warmup": (0, 10_000),
-    "runs": (1, 10_000),
-    "rounds": (1, 1_000),
-    "threads": (1, 4_096),
-    "deep_cache": (1, 999),
-    "strength": (0.001, 1),
-    "refiner_strength": (0.001, 1),
-    "guidance_until": (0.001, 1),
-    "control_scale": (0.001, 10),
-    "lora_scale": (-10, 10),
-}
-_PLAIN_ADD_ONS = (
-    *("lpw", "t5", "strength", "control_scale", "lora_scale", "safety_checker"),
-    *("refiner_strength", "deep_cache", "guidance_until"),
-)
+MAX_ROUNDS = 1_000
+# The fields of `Cell` that are config keys under their own name.
+CELL_KEYS = {name: key for name, key in KEYS.items() if key.kind != "derived"}
 MAX_LCM_STEPS = 50  # the length of the schedule that it was distilled on
 
 
@@ -74,58 +52,50 @@ class Resolution:
 
 @dataclass
 class Tracking:
-    enabled: bool = MISSING
-    uri: str | None = None
-    experiment: str = MISSING
+    enabled: bool = True
+    uri: str | None = None  # MLFLOW_TRACKING_URI, else outputs/mlflow.db
+    experiment: str = "tinydiffusion"
 
 
 @dataclass
-class Settings:
-    """The defaults, and what each key means, are in conf/config.yaml."""
+class SweepSettings:
+    """The groups, and the keys that are no field of `Cell`."""
 
     model: Model = field(default_factory=Model)
     engine: dict[str, Any] = field(default_factory=lambda: {"python": None})
     provider: Named = field(default_factory=Named)
     resolution: Resolution = field(default_factory=Resolution)
     scheduler: Scheduler = field(default_factory=Scheduler)
-    weights: str = MISSING
-    precision: str = MISSING
-    height: int | None = None
-    width: int | None = None
-    steps: int | None = None
-    guidance: float | None = None
-    batch_size: int = MISSING
-    seed: int = MISSING
-    prompt: str | None = None
-    negative_prompt: str = MISSING
-    prompts_file: str | None = None
-    lpw: bool = MISSING
-    memory: str = MISSING
-    init_image: str | None = None
-    strength: float | None = None
-    controlnet: str | None = None
-    control_image: str | None = None
-    control_scale: float = MISSING
-    lora: str | None = None
-    lora_scale: float = MISSING
-    vae: str | None = None
-    safety_checker: bool = MISSING
-    refiner: str | None = None
-    refiner_strength: float = MISSING
-    t5: bool = MISSING
-    deep_cache: int = MISSING
-    guidance_until: float = MISSING
-    part: str = MISSING
-    profile: bool = MISSING
-    warmup: int = MISSING
-    runs: int = MISSING
-    rounds: int = MISSING
-    threads: int | None = None
-    verify: bool = MISSING
-    timeout: float | None = None
-    label: str | None = None
-    cache_dir: str | None = None
+    prompt: str | None = key("null takes the model's prompts", Effect.WORK, None, kind="text")
+    prompts_file: str | None = key("prompts, one on each line", Effect.WORK, None, kind="weights")
+    rounds: int = key("repeats of the whole grid, each in new processes", Effect.METHOD, 1)
     tracking: Tracking = field(default_factory=Tracking)
+
+
+def _schema_fields() -> list[tuple[str, Any, Any]]:
+    """A key that has no plain default in `Cell` is null in the config."""
+    types, schema = get_type_hints(Cell), []
+    for name, described in CELL_KEYS.items():
+        kind, default = types[name], DEFAULTS.get(name)
+        if isinstance(default, tuple):
+            kind, default = str, None
+        if default is None:
+            kind = kind | None
+        schema.append((name, kind, field(default=default, metadata={"key": described})))
+    return schema
+
+
+if TYPE_CHECKING:
+
+    class Settings(SweepSettings):
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    Settings = make_dataclass("Settings", _schema_fields(), bases=(SweepSettings,))
+    Settings.__module__ = __name__  # a launcher pickles it
+
+# Every key that can be typed outside a group.
+TYPED_KEYS: dict[str, Key] = {f.name: f.metadata["key"] for f in fields(Settings) if f.metadata}
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -140,51 +110,40 @@ def to_cell(settings: Settings) -> Cell:
     ]
     side = asked[0] if asked else model.resolution
     options = dict(settings.engine)
-    cell = Cell(
-        model=model.name,
-        hub_id=model.hub_id,
-        weights=sources.weights(settings.weights),
-        engine=options.pop("name"),
-        engine_class=options.pop("_target_"),
-        python=_interpreter(options.pop("python")),
-        options=options,
-        provider=settings.provider.name,
-        precision=settings.precision,
-        scheduler=settings.scheduler.name,
-        height=side,
-        width=side if settings.width is None else settings.width,
-        native_size=not asked and settings.weights != "random" and settings.weights != "pretrained",
-        steps=model.steps if settings.steps is None else settings.steps,
-        guidance=model.guidance if settings.guidance is None else settings.guidance,
-        batch_size=settings.batch_size,
-        seed=settings.seed,
-        prompts=_prompts(settings),
-        negative_prompt=settings.negative_prompt,
-        warmup=settings.warmup,
-        runs=settings.runs,
-        threads=settings.threads,
-        verify=settings.verify,
-        timeout=settings.timeout,
-        cache_dir=str(cache_folder(settings.cache_dir)),
-        accelerated=settings.scheduler.accelerated,
-        memory=settings.memory,
-        part=settings.part,
-        profile=settings.profile,
-        label=settings.label,
-        init_image=sources.picture("init_image", settings.init_image),
-        control_image=sources.picture("control_image", settings.control_image),
-        controlnet=sources.add_on("controlnet", settings.controlnet, "scribble"),
-        vae=sources.add_on("vae", settings.vae, "taesd"),
-        refiner=sources.add_on("refiner", settings.refiner, "true", "model_index.json"),
-        lora=sources.lora_files(settings.lora),
-        **{name: getattr(settings, name) for name in _PLAIN_ADD_ONS},
-    )
+    values = {name: getattr(settings, name) for name in CELL_KEYS}
+    for name, described in CELL_KEYS.items():
+        if described.kind == "image":
+            values[name] = sources.picture(name, values[name])
+    values |= {
+        "model": model.name,
+        "hub_id": model.hub_id,
+        "weights": sources.weights(settings.weights),
+        "engine": options.pop("name"),
+        "engine_class": options.pop("_target_"),
+        "python": _interpreter(options.pop("python")),
+        "options": options,
+        "provider": settings.provider.name,
+        "scheduler": settings.scheduler.name,
+        "accelerated": settings.scheduler.accelerated,
+        "height": side,
+        "width": side if settings.width is None else settings.width,
+        "native_size": not asked and settings.weights not in ("random", "pretrained"),
+        "steps": model.steps if settings.steps is None else settings.steps,
+        "guidance": model.guidance if settings.guidance is None else settings.guidance,
+        "prompts": _prompts(settings),
+        "cache_dir": str(cache_folder(settings.cache_dir)),
+        "controlnet": sources.add_on("controlnet", settings.controlnet, "scribble"),
+        "vae": sources.add_on("vae", settings.vae, "taesd"),
+        "refiner": sources.add_on("refiner", settings.refiner, "true", "model_index.json"),
+        "lora": sources.lora_files(settings.lora),
+    }
+    cell = Cell(**values)
     if settings.height is None and settings.width is not None:  # an error should name the width
         check_numbers(replace(cell, height=SIZE_MULTIPLE), settings.rounds)
     check_numbers(cell, settings.rounds)
-    for name, choices in CHOICES.items():
-        if getattr(cell, name) not in choices:
-            raise unknown(name, getattr(cell, name), choices)
+    for name, described in CELL_KEYS.items():
+        if described.choices and values[name] not in (None, *described.choices):
+            raise unknown(name, values[name], described.choices)
     if (cell.part, cell.precision) == ("attention", "int8"):
         raise UsageError("part=attention has no precision=int8: attention is never quantised.")
     _check_options(cell)
@@ -192,7 +151,8 @@ def to_cell(settings: Settings) -> Cell:
 
 
 def check_numbers(cell: Cell, rounds: int = 1) -> None:
-    for name, (low, high) in LIMITS.items():
+    limits = {name: key.limits for name, key in KEYS.items() if key.limits}
+    for name, (low, high) in (limits | {"rounds": (1, MAX_ROUNDS)}).items():
         value = rounds if name == "rounds" else getattr(cell, name)
         if value is not None and not low <= value <= high:
             nearest = min(max(value, low), high)
@@ -222,11 +182,18 @@ def _check_options(cell: Cell) -> None:
         if name not in accepted:
             raise unknown(f"option of engine={cell.engine}", name, [*accepted, "python"])
         kind = accepted[name]
+        least = 1
+        if isinstance(kind, OrAuto):
+            if value == "auto":
+                continue
+            least = kind.least
+            kind = kind.kind
         if isinstance(kind, tuple):
             if value not in kind:
                 raise unknown(f"engine.{name}", value, kind)
-        elif type(value) is not kind or (type(value) is int and value < 1):
-            wanted = {bool: "true or false", int: "a whole number from 1"}.get(kind, kind.__name__)
+        elif type(value) is not kind or (type(value) is int and value < least):
+            names = {bool: "true or false", int: f"a whole number from {least}"}
+            wanted = names.get(kind, kind.__name__)
             raise UsageError(f"engine.{name}={value} must be {wanted}.")
 
 

@@ -11,7 +11,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,6 +35,14 @@ if TYPE_CHECKING:
 Stages = Mapping[str, Stage]
 
 
+@dataclass(frozen=True)
+class OrAuto:
+    """The type of an option that may also be `auto`, which the engine resolves."""
+
+    kind: type
+    least: int = 0  # of a number
+
+
 class Engine(ABC):
     """Turns a model into a pipeline. Baselines, which own their loop, implement this directly."""
 
@@ -43,7 +51,7 @@ class Engine(ABC):
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
     memory_modes: ClassVar[tuple[str, ...]] = ("normal",)
     # The keys of the engine's YAML file, each with its type or its choices.
-    options: ClassVar[dict[str, type | tuple[str, ...]]] = {}
+    options: ClassVar[dict[str, type | OrAuto | tuple[str, ...]]] = {}
 
     def __init__(self, cell: Cell, cache: Cache) -> None:
         self.cell = cell  # resolved: nothing in it is `auto`

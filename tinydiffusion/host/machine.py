@@ -13,10 +13,11 @@ from typing import Any
 
 import psutil
 
-from tinydiffusion import __version__
 from tinydiffusion.files import digest
 from tinydiffusion.host.cache import versions
 from tinydiffusion.host.nvidia import running_card
+from tinydiffusion.result import Machine
+from tinydiffusion.version import __version__
 
 LIBRARIES = (
     "torch",
@@ -41,7 +42,7 @@ LIBRARIES = (
 )
 
 
-def describe_machine(label: str | None, device: str = "cpu") -> dict[str, Any]:
+def describe_machine(label: str | None, device: str = "cpu") -> Machine:
     performance, efficiency = core_kinds()
     return {
         "id": machine_id(),

@@ -10,7 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tinydiffusion.measure import worker
+from tinydiffusion.measure import preparation, worker
 from tinydiffusion.measure.progress import COULD_NOT_SAVE
 from tinydiffusion.measure.spawn import die_with
 from tinydiffusion.result import Result
@@ -33,7 +33,7 @@ def main() -> None:
     if args.parent:
         die_with(args.parent)
     if args.prepare or args.export:
-        worker.prepare(folder, args.export)
+        preparation.prepare(folder, args.export)
         status = 0
     else:
         result = worker.run(folder)

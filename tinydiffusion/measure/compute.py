@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tinydiffusion.engines.base import Engine
 from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.measure.clock import Clock
+from tinydiffusion.measure.timing import Measurement
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.weights.networks import DTYPES
+from tinydiffusion.result import Compute, Result, StageCompute
 
 LONG_ENOUGH_MS = 15
 SIZES = (256, 512, 1024, 2048, 4096, 8192)
@@ -23,18 +24,18 @@ MAX_WINDOW_MS = 4000
 
 
 def describe_compute(
-    model: Model, device: str, medians_ms: Mapping[str, float], calls: Mapping[str, float]
-) -> dict[str, Any]:
-    """Products and convolutions as the stock model has them, so a share can be above 1.
-
-    `calls` is how often a generation calls the stages that it calls more than once.
-    """
-    cell = model.cell
+    model: Model, engine: Engine, measured: Measurement, result: Result
+) -> Compute:
+    """Matmuls and convolutions as the stock model has them, so a share can be above 1."""
+    cell, device = model.cell, engine.device
+    medians_ms = {name: stats["median"] for name, stats in result.stats_ms.items()}
+    spans = {"unet": "network", "controlnet": "controlnet_call", "refiner": "refiner_call"}
+    calls = {stage: len(measured.clocks[-1].spans_ms(span)) for stage, span in spans.items()}
     # Some runtimes take their tensors on the host and compute where torch cannot follow.
     visible = device != "cpu" or cell.provider == "cpu"
     window_ms = min(MAX_WINDOW_MS, medians_ms["total"] / 10)
     best = matmul_gflop_per_s(device, DTYPES[model.precision], window_ms) if visible else None
-    stages = {}
+    stages: dict[str, StageCompute] = {}
     gflops: dict[str, float] = defaultdict(float)
     for name, stage in model.stages.items():
         if stage.timed_as in medians_ms and not stage.shares:

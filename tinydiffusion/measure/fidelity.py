@@ -6,7 +6,6 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +18,11 @@ from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import publish
 from tinydiffusion.models.stage import Stage, StageCall
 from tinydiffusion.pipeline.loop import Generation
+from tinydiffusion.result import Fidelity
 
 MAX_PSNR_DB = 100.0
 # Far beyond each precision's rounding: these catch a wrong graph, not a slightly worse one.
-MAX_STAGE_ERROR = {"fp32": 2e-3, "fp16": 0.05, "bf16": 0.25, "int8": 0.6}
+MAX_STAGE_ERROR = {"fp32": 2e-3, "int16": 0.02, "fp16": 0.05, "bf16": 0.25, "int8": 0.6}
 # In lower precisions a trajectory may drift to another good picture, so only fp32 has a floor.
 MIN_FP32_PSNR_DB = 30.0
 
@@ -75,7 +75,7 @@ def compare(
     stages: Mapping[str, Stage],
     calls: Mapping[str, StageCall],
     device: str,
-) -> dict[str, Any]:
+) -> Fidelity:
     """The worst image of the batch, and each stage alone on the reference's own inputs."""
     expected = load_file(reference)
     pairs = [(np.asarray(image), expected["images"][i].numpy()) for i, image in enumerate(images)]
@@ -103,7 +103,7 @@ def save_reference_picture(reference: Path, file: Path) -> None:
         publish(file, encoded.getvalue())
 
 
-def check_fidelity(fidelity: dict[str, Any], precision: str, lossy: bool = False) -> None:
+def check_fidelity(fidelity: Fidelity, precision: str, lossy: bool = False) -> None:
     limit = MAX_STAGE_ERROR[precision]
     for stage, error in fidelity["relative_error"].items():
         if error is None:

@@ -8,11 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import psutil
 
 from tinydiffusion.host.nvidia import Card
+from tinydiffusion.result import Peaks
 
 MB = 2**20
 SAMPLE_INTERVAL_S = 0.02
@@ -87,7 +88,7 @@ def gpu_gauge(provider: str, card: Card | None) -> tuple[Gauge, str] | None:
     return None
 
 
-def summarise_peaks(peaks: Sequence[float | None]) -> dict[str, Any]:
+def summarise_peaks(peaks: Sequence[float | None]) -> Peaks:
     """`peaks` holds the load's peak, then each image's."""
     load, first, *rest = peaks
     later = [peak for peak in rest if peak is not None]

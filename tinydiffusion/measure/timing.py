@@ -23,7 +23,7 @@ from tinydiffusion.measure.conditions import Conditions
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.progress import report
 from tinydiffusion.pipeline.loop import Pipeline
-from tinydiffusion.result import summarise
+from tinydiffusion.result import Peaks, summarise
 
 PYTHON_GC_THRESHOLD = 700  # the timed runs collect as any program does
 MIN_ENERGY_WINDOW_S = 1.0  # NVML's counter moves only every 20 to 100 ms
@@ -35,7 +35,7 @@ class Measurement:
     load_s: float
     clocks: list[Clock] = field(default_factory=list)  # the warm-ups, then the timed runs
     energies_j: list[float] = field(default_factory=list)
-    memory: dict[str, Any] = field(default_factory=dict)
+    memory: dict[str, Peaks] = field(default_factory=dict)
     first_images: list[Image.Image] = field(default_factory=list)  # of the first timed run
     warnings: list[str] = field(default_factory=list)
     flagged: list[int] = field(default_factory=list)  # the numbers of the blanked pictures

@@ -15,7 +15,7 @@ from tinydiffusion.models.architectures import ADD_ONS, NETWORKS, bundled
 from tinydiffusion.models.families import expected_family
 from tinydiffusion.models.weights.checkpoint import weight_files
 
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int16": 2, "int8": 1}
 # Values that a full-size decoder holds at once for each pixel: three maps of 256 channels, or
 # two of 128 when it works in pieces. Real peaks are higher, so no cell that fits is refused.
 _VALUES_PER_PIXEL = {"normal": 768, "low": 256}

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tinydiffusion.cell import KEYS, WORK_KEYS
+
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
 
@@ -13,21 +15,19 @@ INPUTS = "inputs.safetensors"
 MAX_STEPS = 8  # fewer steps still span the whole schedule
 # Not the measured prompts or seed: fidelity on the calibration set would flatter the quantiser.
 SEED = 7_000_003
-_WORK = (
-    *("scheduler", "height", "width", "guidance", "batch_size", "negative_prompt"),
-    *("lpw", "strength", "refiner_strength", "control_scale"),
-)
 
 
 def work_key(model: Model) -> dict[str, Any]:
     """What shapes a picture beside the weights, the prompt, the steps and the seed."""
     cell = model.cell
-    pictures = {name: getattr(cell, name) for name in ("init_image", "control_image")}
-    return (
-        {name: getattr(cell, name) for name in _WORK}
-        | {name: path and model.cache.fingerprint([Path(path)]) for name, path in pictures.items()}
-        | {"scribble": cell.controlnet == "scribble"}
-    )
+    work: dict[str, Any] = {"scribble": cell.controlnet == "scribble"}
+    for name in WORK_KEYS:
+        value, kind = getattr(cell, name), KEYS[name].kind
+        if kind == "image":
+            work[name] = value and model.cache.fingerprint([Path(value)])
+        elif kind != "weights" and name not in ("model", "prompts", "steps", "seed"):
+            work[name] = value
+    return work
 
 
 def trajectories(model: Model, count: int) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from tinydiffusion.analysis.groups import Group, comparable
 from tinydiffusion.analysis.labels import machine_name
@@ -131,7 +132,7 @@ def _about(peers: Sequence[Group]) -> str:
 
 
 def _setup_s(group: Group, name: str) -> float | None:
-    return group.median(lambda result: result.setup_s.get(name))
+    return group.median(lambda result: dict[str, Any](result.setup_s).get(name))
 
 
 def _one_off_s(group: Group) -> float:

@@ -1,0 +1,136 @@
+"""Gets a cell ready. What must be built is built by a child process, so the worker stays small."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import Engine, engine_class
+from tinydiffusion.errors import CellFailed, Unsupported
+from tinydiffusion.files import read_json, write_json
+from tinydiffusion.host.cache import Cache, NotCached
+from tinydiffusion.measure.capacity import check_capacity
+from tinydiffusion.measure.diagnosis import Transient, diagnose
+from tinydiffusion.measure.progress import FETCHING, WAITING, report
+from tinydiffusion.measure.reference import reference
+from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
+from tinydiffusion.measure.turns import turn
+from tinydiffusion.models.model import Model
+from tinydiffusion.result import Draft
+
+PREPARED = ".prepared"  # the child's answer
+_BUILDING = {
+    "weights": f"{FETCHING} weights",
+    "onnx": "exporting",
+    "calibration": "calibrating",
+    "engines": "building",
+    "shapes": "tracing shapes",
+    "references": "making the reference",
+}
+
+
+class Ready(NamedTuple):
+    model: Model
+    engine: Engine
+    reference: Path | None
+
+
+def prepare(folder: Path, export_to: Path | None = None) -> None:
+    """The child's whole job, and with `export_to` that of `tinydiffusion export`."""
+    planned = Cell.load(folder)
+    cache = Cache(Path(planned.cache_dir), may_build=True, on_build=partial(_announce, folder))
+    cache.on_wait = lambda name: report(folder, f"{WAITING} for {name}" if name else "preparing")
+    answer: dict[str, Any] = {}
+    try:
+        cls = engine_class(planned.engine_class)
+        cell = cls.resolve(planned, exporting=export_to is not None)
+        if export_to:
+            check_capacity(replace(cell, provider="cpu", verify=False, batch_size=1))
+            import_networks()
+            model = Model(cell, cache)
+            with turn(cell, folder):
+                cls(model.cell, cache).export(model, export_to)
+            answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
+        else:
+            start_torch(cell)
+            gather(cell, cache)
+    except Exception as error:
+        answer["status"], answer["error"], answer["transient"] = diagnose(error)
+    write_json(folder / PREPARED, answer | {"built": cache.built, "repairs": cache.repairs})
+
+
+def gather(cell: Cell, cache: Cache) -> Ready:
+    model = Model(cell, cache)
+    engine = engine_class(cell.engine_class)(model.cell, cache)
+    # The reference comes first: an engine's build may hold on to memory or change settings.
+    verifiable = cell.verify and not model.checkpoint.is_onnx
+    expected = reference(model, engine.device, cache) if verifiable else None
+    engine.prepare(model)
+    return Ready(model, engine, expected)
+
+
+def import_networks() -> None:
+    """Both libraries import lazily, and these bring nearly all that any model needs."""
+    from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
+    from transformers import CLIPTextModel, CLIPTokenizer  # noqa: F401
+
+
+def start_torch(cell: Cell) -> None:
+    """Imports and sets up torch, so that neither counts as loading or building."""
+    import torch
+
+    import_networks()
+    device = engine_class(cell.engine_class).providers[cell.provider]
+    if device != "cpu":
+        if not getattr(torch, device).is_available():
+            raise Unsupported(
+                f"torch {torch.__version__} cannot use provider={cell.provider}. Check that the "
+                "driver is new enough for it, and that the device is visible."
+            )
+        torch.zeros(1, device=device)
+    if cell.threads:
+        torch.set_num_threads(cell.threads)
+    # By default cuDNN rounds fp32 to TF32, which is not the precision that was asked for.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def gather_or_build(
+    cell: Cell, folder: Path, fill_cache: Callable[[Path], None], draft: Draft
+) -> Ready:
+    """`gather`, after `fill_cache` if the cache lacks something."""
+    cache = Cache(Path(cell.cache_dir))
+    with suppress(NotCached):
+        return gather(cell, cache)
+    fill_cache(folder)
+    answer = read_json(folder / PREPARED)
+    (folder / PREPARED).unlink()
+    draft["built"] = answer["built"]
+    draft["warnings"] += answer["repairs"]
+    if "error" not in answer:
+        return gather(cell, cache)
+    if answer["transient"]:
+        raise Transient(answer["error"])
+    if answer["status"] == "unsupported":
+        raise Unsupported(answer["error"])
+    raise CellFailed(answer["error"])
+
+
+def fill_cache_in_child(folder: Path) -> None:
+    (folder / PREPARED).unlink(missing_ok=True)
+    with subprocess.Popen(worker_command(folder, "--prepare")) as child:
+        # The child spends its first seconds on the same imports, so these cost nothing now.
+        import_networks()
+    if not (folder / PREPARED).exists():
+        kind = Transient if from_outside(child.returncode) else CellFailed
+        raise kind(f"The process that fills the cache {explain_exit(child.returncode)}.")
+
+
+def _announce(folder: Path, artefact: str) -> None:
+    kind, _, name = artefact.partition("/")
+    report(folder, f"{_BUILDING.get(kind, kind)} ({name})")
