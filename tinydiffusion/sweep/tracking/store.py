@@ -32,7 +32,8 @@ class Store:
     experiment: str = "tinydiffusion"
 
     @classmethod
-    def at(cls, uri: str | None, experiment: str = "tinydiffusion") -> Store:
+    def at(cls, uri: str | None, experiment: str | None = None) -> Store:
+        experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or cls.experiment
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or str(OUTPUTS / "mlflow.db")
         path = uri.removeprefix("sqlite:///")
         if uri.startswith("sqlite:///") or ("://" not in uri and uri.endswith((".db", ".sqlite"))):
