@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +17,12 @@ from tinydiffusion.files import anonymous, digest, write_json
 
 FORMAT = 1
 MAX_FILE_MB = 256
-REFERENCE = "reference.png"  # the stock pipeline's picture, beside the result
+REFERENCE = "reference.png"  # the stock pipeline's first image, beside the result
+MAX_PSNR_DB = 100.0
+# Where "no visible difference" ends. scripts/check_perceptual.py sets both.
+VISIBLE_PERCEPTUAL = 0.1
+VISIBLE_PSNR_DB = 30.0  # for a result without the perceptual measure
+IDENTICAL, SAME, DIFFERENT = "identical", "no visible difference", "visibly different"
 STAGES = ("prep", "clip", "unet", "vae", "serving")
 # With those that only some pipelines have, in running order.
 ALL_STAGES = ("prep", "clip", "encode", "controlnet", "unet", "refiner", "vae", "serving", "safety")
@@ -60,10 +66,93 @@ class Peaks(TypedDict, total=False):
     scope: str
 
 
-class Fidelity(TypedDict, total=False):
+class Figures(TypedDict, total=False):
     psnr_db: float | None
     ssim: float | None
+    perceptual: float | None  # a distance: 0 is the same image
+
+
+class PromptFigures(Figures, total=False):
+    """The worst image of one prompt's batch. Both paths start at the cell's folder."""
+
+    prompt: str
+    image: str
+    reference_image: str
+
+
+class Comparison(Figures, total=False):
+    """The worst of each figure over the prompts."""
+
+    prompts: list[PromptFigures]
+    settings: str  # of a fixed reference
+
+
+class Fidelity(Comparison, total=False):
+    """Against the stock fp32 pipeline with the cell's own settings."""
+
     relative_error: dict[str, float | None]
+    perceptual_measure: str
+    fixed: Comparison  # against the reference that the key `reference` names
+
+
+@dataclass(frozen=True)
+class Quality:
+    """A comparison as tables, reports and gates read it, from a result of any release."""
+
+    psnr_db: float | None
+    ssim: float | None
+    perceptual: float | None
+    prompts: int  # how many the figures are the worst of
+    fixed: str | None = None  # the settings of the fixed reference; None is the cell's own
+
+    @classmethod
+    def of(cls, found: Comparison | PromptFigures | None) -> Quality | None:
+        """None if no image was compared."""
+        stored: dict[str, Any] = dict(found or {})
+        if stored.get("psnr_db") is None:
+            return None
+        figures = (stored["psnr_db"], stored.get("ssim"), stored.get("perceptual"))
+        return cls(*figures, len(stored.get("prompts", ())) or 1, stored.get("settings"))
+
+    @classmethod
+    def worst(cls, qualities: Iterable[Quality | None]) -> Quality | None:
+        """Over the rounds of one cell."""
+        known = [quality for quality in qualities if quality]
+        if not known:
+            return None
+        return cls(
+            min((q.psnr_db for q in known if q.psnr_db is not None), default=None),
+            min((q.ssim for q in known if q.ssim is not None), default=None),
+            max((q.perceptual for q in known if q.perceptual is not None), default=None),
+            max(q.prompts for q in known),
+            known[0].fixed,
+        )
+
+    @property
+    def words(self) -> str:
+        psnr_db = self.psnr_db or 0
+        if psnr_db >= MAX_PSNR_DB:
+            return IDENTICAL
+        if self.perceptual is None:
+            return SAME if psnr_db >= VISIBLE_PSNR_DB else DIFFERENT
+        return SAME if self.perceptual <= VISIBLE_PERCEPTUAL else DIFFERENT
+
+    @property
+    def against(self) -> str:
+        if self.fixed:
+            return f"the fixed reference ({self.fixed})"
+        return "stock fp32 with the same settings"
+
+    @property
+    def coverage(self) -> str:
+        return "1 prompt" if self.prompts == 1 else f"worst of {self.prompts} prompts"
+
+    def __str__(self) -> str:
+        perceptual = "" if self.perceptual is None else f", perceptual {self.perceptual:.3f}"
+        return (
+            f"{self.words} ({self.psnr_db:.1f} dB{perceptual}; {self.coverage}) "
+            f"against {self.against}"
+        )
 
 
 class Machine(TypedDict, total=False):
@@ -138,6 +227,31 @@ class Result:
         return bool(self.config["weights"] == "random")
 
     @property
+    def quality(self) -> Quality | None:
+        """What a verdict rests on: the fixed reference if the cell names one, else its own."""
+        return Quality.of(self.fidelity and self.fidelity.get("fixed")) or self.own_quality
+
+    @property
+    def own_quality(self) -> Quality | None:
+        return Quality.of(self.fidelity)
+
+    def compared_images(self, fixed: bool = False) -> list[PromptFigures]:
+        """Each prompt's figures and files. The first release compared only the first prompt."""
+        found: Comparison = self.fidelity or {}
+        if fixed:
+            found = (self.fidelity or {}).get("fixed", {})
+        if "prompts" in found or found.get("psnr_db") is None:
+            return found.get("prompts", [])
+        only: PromptFigures = {
+            "prompt": self.config["prompts"][0],
+            "image": "images/000.png",
+            "reference_image": REFERENCE,
+            "psnr_db": found["psnr_db"],
+            "ssim": found.get("ssim"),
+        }
+        return [only]
+
+    @property
     def peak_gpu_mb(self) -> float | None:
         peak: float | None = self.memory.get("gpu", {}).get("peak_mb")
         return peak
@@ -180,9 +294,12 @@ class Result:
         texts = [*named, *self.config["prompts"], *self.warnings]
         times = [ms for samples in self.samples_ms.values() for ms in samples]
         times += [stats["median"] or 0 for stats in self.stats_ms.values()]
+        compared = [*self.compared_images(), *self.compared_images(fixed=True)]
+        files = [one[name] for one in compared for name in ("image", "reference_image")]
         if not (
             self.status in ("ok", "failed", "unsupported")
             and all(isinstance(text, str) for text in texts)
+            and all(re.fullmatch(r"(\w+/)?[\w-]+\.png", file) for file in files)
             and all(
                 isinstance(d, dict) for d in (self.config["options"], self.machine, self.memory)
             )
