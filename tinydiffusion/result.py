@@ -177,10 +177,15 @@ class Draft(TypedDict):
     config: dict[str, Any]
     machine: Machine
     warnings: list[str]
+    started_at: NotRequired[str]
     built: NotRequired[list[str]]
     prompt_truncated: NotRequired[bool]
     runtime: NotRequired[dict[str, Any]]
     fidelity: NotRequired[Fidelity]
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat("T", "milliseconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,9 +197,8 @@ class Result:
     external: str | None = None  # the layout of another tool's file that it was read from
     cell_id: str
     round: int
-    finished_at: str | None = field(
-        default_factory=lambda: datetime.now(UTC).isoformat("T", "milliseconds")
-    )
+    started_at: str | None = None  # when the cell had its turn
+    finished_at: str | None = field(default_factory=now)
     config: dict[str, Any]  # `Cell.config`, whose keys `Cell` describes
     warnings: list[str] = field(default_factory=list)
     prompt_truncated: bool | None = None

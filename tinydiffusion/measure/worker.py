@@ -25,7 +25,7 @@ from tinydiffusion.measure.progress import report
 from tinydiffusion.measure.turns import turn
 from tinydiffusion.models.model import Model
 from tinydiffusion.pipeline.parts import timed_stages
-from tinydiffusion.result import REFERENCE, Draft, Result, SetupTimes
+from tinydiffusion.result import REFERENCE, Draft, Result, SetupTimes, now
 
 if TYPE_CHECKING:
     from tinydiffusion.measure.timing import Measurement
@@ -38,6 +38,7 @@ def run(folder: Path, fill_cache: Callable[[Path], None] = fill_cache_in_child) 
         "config": planned.config,
         "machine": describe_machine(planned.label),
         "warnings": [],
+        "started_at": now(),
     }
     try:
         return _measure(planned, folder, fill_cache, draft)
@@ -56,6 +57,8 @@ def _measure(
     check_capacity(cell)
 
     with turn(cell, folder):
+        draft["started_at"] = now()
+
         # Find the weights, the engine's artefacts and the reference, or have them built.
         report(folder, "starting")
         model, engine, expected = gather_or_build(cell, folder, fill_cache, draft)
