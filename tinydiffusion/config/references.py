@@ -1,0 +1,66 @@
+"""Completes and checks the key `reference`, so that one reference has one spelling."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+from typing import Any
+
+from tinydiffusion.cell import KEYS
+from tinydiffusion.config import sources
+from tinydiffusion.errors import UsageError, unknown
+from tinydiffusion.files import CONF
+from tinydiffusion.measure.fixed_reference import OWN_VAE, spell
+
+_KEYS = ("steps", "scheduler", "vae", "guidance")
+_EXAMPLE = 'Write reference=model, or name settings as in reference="steps=50 scheduler=ddim".'
+
+
+def resolve(text: str | None, model_steps: int) -> str | None:
+    """The steps, scheduler and VAE that `text` leaves out are the model's own."""
+    if text is None:
+        return None
+    named = {} if text == "model" else _read(text)
+    settings: dict[str, Any] = {
+        "steps": _steps(named.get("steps", str(model_steps))),
+        "scheduler": named.get("scheduler", "default"),
+        "vae": sources.add_on("vae", named.get("vae"), "taesd") or OWN_VAE,
+    }
+    schedulers = sorted(file.stem for file in (CONF / "scheduler").glob("*.yaml"))
+    if settings["scheduler"] not in schedulers:
+        raise unknown("scheduler of the reference", settings["scheduler"], schedulers)
+    if "guidance" in named:
+        settings["guidance"] = f"{_guidance(named['guidance']):g}"
+    return spell(settings)
+
+
+def _read(text: str) -> dict[str, str]:
+    try:
+        words = shlex.split(re.sub(r",\s*(?=\w+=)", " ", text))
+        named = dict(word.split("=", 1) for word in words)
+    except ValueError:
+        named = {}
+    if not named:
+        raise UsageError(f"Cannot read reference={text}. {_EXAMPLE}")
+    for key in named:
+        if key not in _KEYS:
+            raise UsageError(f"A reference sets only {', '.join(_KEYS)}, not {key}. {_EXAMPLE}")
+    return named
+
+
+def _steps(text: str) -> int:
+    low, high = KEYS["steps"].limits or (1, 1)
+    if not (re.fullmatch(r"[0-9]{1,9}", text) and low <= int(text) <= high):
+        raise UsageError(f"The reference's steps={text} must be one number from {low} to {high}.")
+    return int(text)
+
+
+def _guidance(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise UsageError(f"The reference's guidance={text} must be a number of 0 or more.")
+    return value
