@@ -1,0 +1,41 @@
+"""Opens a cell's model, and runs the stock pipeline of either kind: listed or recorded."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.models.model import Model
+from tinydiffusion.pipeline.calibration import work_key
+
+if TYPE_CHECKING:
+    import torch
+
+    from tinydiffusion.pipeline.loop import Pipeline
+
+AnyModel: TypeAlias = Model
+
+
+def open_model(cell: Cell, cache: Cache) -> AnyModel:
+    """The model of a resolved cell."""
+    return Model(cell, cache)
+
+
+def request_key(model: AnyModel) -> dict[str, Any]:
+    """What shapes an image, beside the weights, the prompt, the steps and the seed."""
+    return work_key(model)
+
+
+def stock_run(model: AnyModel, device: str) -> Pipeline:
+    """The stock diffusers pipeline, with our clock."""
+    from tinydiffusion.pipeline.stock import clocked, load_stock
+
+    return clocked(load_stock(model, device), model, device)
+
+
+def stock_tensors(model: AnyModel, device: str) -> dict[str, torch.Tensor]:
+    """Of the first prompt: `images`, and for each stage `<stage>.<input>` and `<stage>.output`."""
+    from tinydiffusion.pipeline.recording import record_stock
+
+    return record_stock(model, device)
