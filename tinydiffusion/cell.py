@@ -57,7 +57,10 @@ class Cell:
     verify: bool = key("compare with the stock fp32 pipeline", METHOD, True)
     verify_prompts: int = key("the most prompts that are compared", METHOD, 20, limits=(1, 1000))
     reference: str | None = key(
-        "settings of a fixed reference to compare with as well", METHOD, None, kind="text"
+        "a fixed reference as well: model, or settings such as 'steps=50 scheduler=ddim'",
+        METHOD,
+        None,
+        kind="text",
     )
     timeout: float | None = key("seconds a cell, downloads and builds included", PLACE, None)
     cache_dir: str = key("null is the user's cache folder", PLACE, kind="text")
@@ -147,7 +150,7 @@ class Cell:
         for name, value in asdict(self).items():
             if KEYS[name].effect is PLACE:
                 continue
-            private = name in FILES or name == "python"
+            private = name in FILES or name in ("python", "reference")
             if isinstance(value, tuple):
                 value = [anonymous(item) if private else item for item in value]
             elif private and value:

@@ -19,6 +19,10 @@ class CellFailed(Exception):
     """The cell should have run, but its weights or its output are bad."""
 
 
+class Transient(CellFailed):
+    """Nothing about the cell itself was wrong, so a resume tries it again."""
+
+
 def unknown(what: str, value: object, choices: Iterable[str]) -> UsageError:
     choices = list(choices)
     nearest = difflib.get_close_matches(str(value).lower(), choices, n=2, cutoff=0.4)

@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if words[:1] in (["-m"], ["--multirun"]) and words[1:] and words[1] in SUBCOMMANDS:
+        words[:2] = words[1], words[0]
     try:
         if words and words[0] in SUBCOMMANDS:
             return _subcommand(words[0], words[1:])

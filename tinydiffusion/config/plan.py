@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException, ValidationError
 from tinydiffusion.cell import Cell
 from tinydiffusion.config.config_file import with_configs
 from tinydiffusion.config.overrides import repair
+from tinydiffusion.config.rounds import budget_seconds, planned_rounds
 from tinydiffusion.config.settings import Settings, to_cell
 from tinydiffusion.engines.base import install
 from tinydiffusion.errors import Unsupported, UsageError, first_line, unknown
@@ -98,9 +99,8 @@ def _plan(
     swept = [key for key, values in axes.items() if len(values) > 1]
     if swept and not multirun:
         raise UsageError(f"{swept[0]} has several values. Add -m to sweep over them.")
-    if "rounds" in swept:
-        raise UsageError("rounds applies to the whole sweep, so it takes one value.")
-    if fixed := next((key for key in swept if key.startswith("tracking.")), None):
+    whole = ("tracking.", "rounds", "budget", "alternate")
+    if fixed := next((key for key in swept if key.startswith(whole)), None):
         raise UsageError(f"{fixed} applies to the whole sweep, so it takes one value.")
     _check_size(math.prod(map(len, axes.values())))
 
@@ -110,7 +110,8 @@ def _plan(
         settings.append(_compose(loader, [*own, *point], preset_text | verbatim))
         grid.append(to_cell(settings[-1]))
     _refuse_if_none_can_run(grid)
-    rounds = settings[0].rounds
+    rounds = planned_rounds(settings[0].rounds)
+    budget_seconds(settings[0].rounds, settings[0].budget)
     _check_size(len(grid) * rounds)
     cells = [replace(cell, round=number) for number in range(rounds) for cell in grid]
     return Plan(settings, cells, [*own, *presets], master, loader)
@@ -157,12 +158,13 @@ def _check_names(
 
 def _refuse_if_none_can_run(grid: Sequence[Cell]) -> None:
     """Where only some cells ask what their model cannot do, those become `unsupported` rows."""
-    if grid[0].control_image and not any(cell.controlnet for cell in grid):
+    listed = all(cell.weights in ("random", "pretrained") for cell in grid)
+    if grid[0].control_image and listed and not any(cell.controlnet for cell in grid):
         raise UsageError("control_image needs a ControlNet. Add controlnet=scribble.")
     refusals = []
     for cell in grid:
         try:
-            if index := known_index(cell):
+            if not cell.mask_image and (index := known_index(cell)):
                 check_request(cell, index)
             return
         except Unsupported as error:

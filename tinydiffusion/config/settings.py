@@ -12,14 +12,13 @@ import platformdirs
 from omegaconf import MISSING
 
 from tinydiffusion.cell import DEFAULTS, KEYS, Cell
-from tinydiffusion.config import sources
+from tinydiffusion.config import references, sources
 from tinydiffusion.config.prompts import BUILT_IN, read_prompts
 from tinydiffusion.engines.base import OrAuto, engine_class
 from tinydiffusion.errors import UsageError, unknown
 from tinydiffusion.keys import Effect, Key, key
 
 SIZE_MULTIPLE = 8
-MAX_ROUNDS = 1_000
 # The fields of `Cell` that are config keys under their own name.
 CELL_KEYS = {name: key for name, key in KEYS.items() if key.kind != "derived"}
 MAX_LCM_STEPS = 50  # the length of the schedule that it was distilled on
@@ -54,7 +53,7 @@ class Resolution:
 class Tracking:
     enabled: bool = True
     uri: str | None = None  # MLFLOW_TRACKING_URI, else outputs/mlflow.db
-    experiment: str = "tinydiffusion"
+    experiment: str | None = None  # MLFLOW_EXPERIMENT_NAME, else tinydiffusion
 
 
 @dataclass
@@ -68,7 +67,16 @@ class SweepSettings:
     scheduler: Scheduler = field(default_factory=Scheduler)
     prompt: str | None = key("null takes the model's prompts", Effect.WORK, None, kind="text")
     prompts_file: str | None = key("prompts, one on each line", Effect.WORK, None, kind="weights")
-    rounds: int = key("repeats of the whole grid, each in new processes", Effect.METHOD, 1)
+    rounds: int | str = key(
+        "repeats of the grid in new processes; auto: until the ranking is sure", Effect.METHOD, 1
+    )
+    budget: str | None = key("the time that rounds=auto may take; null is 10m", Effect.METHOD, None)
+    alternate: bool = key(
+        "after one round, cells stay loaded and alternate their runs", Effect.METHOD, True
+    )
+    name: str | None = key(
+        "a name for this sweep in reports and MLflow", Effect.CIRCUMSTANCE, None, kind="text"
+    )
     tracking: Tracking = field(default_factory=Tracking)
 
 
@@ -135,25 +143,28 @@ def to_cell(settings: Settings) -> Cell:
         "controlnet": sources.add_on("controlnet", settings.controlnet, "scribble"),
         "vae": sources.add_on("vae", settings.vae, "taesd"),
         "refiner": sources.add_on("refiner", settings.refiner, "true", "model_index.json"),
+        "reference": references.resolve(settings.reference, model.steps),
         "lora": sources.lora_files(settings.lora),
     }
     cell = Cell(**values)
     if settings.height is None and settings.width is not None:  # an error should name the width
-        check_numbers(replace(cell, height=SIZE_MULTIPLE), settings.rounds)
-    check_numbers(cell, settings.rounds)
+        check_numbers(replace(cell, height=SIZE_MULTIPLE))
+    check_numbers(cell)
     for name, described in CELL_KEYS.items():
         if described.choices and values[name] not in (None, *described.choices):
             raise unknown(name, values[name], described.choices)
     if (cell.part, cell.precision) == ("attention", "int8"):
         raise UsageError("part=attention has no precision=int8: attention is never quantised.")
+    if cell.reference and not (cell.verify and cell.part == "pipeline"):
+        raise UsageError("reference needs verify=true and part=pipeline.")
     _check_options(cell)
     return cell
 
 
-def check_numbers(cell: Cell, rounds: int = 1) -> None:
+def check_numbers(cell: Cell) -> None:
     limits = {name: key.limits for name, key in KEYS.items() if key.limits}
-    for name, (low, high) in (limits | {"rounds": (1, MAX_ROUNDS)}).items():
-        value = rounds if name == "rounds" else getattr(cell, name)
+    for name, (low, high) in limits.items():
+        value = getattr(cell, name)
         if value is not None and not low <= value <= high:
             nearest = min(max(value, low), high)
             raise UsageError(

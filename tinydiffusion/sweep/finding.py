@@ -26,9 +26,13 @@ def find_folder(name: str) -> Path | None:
     for path in (Path(name).expanduser(), OUTPUTS / name):
         if path.is_dir():
             return path.resolve()
+    if named := [sweep for sweep in Sweep.all() if sweep.name == name]:
+        return named[0].path  # the newest
     if re.fullmatch(r"[0-9a-f]{32}", name):
         return next((s.path for s in Sweep.all() if s.mlflow.get("run_id") == name), None)
-    raise UsageError(f"{name} is none of: a sweep's folder, an MLflow run id, latest, previous.")
+    raise UsageError(
+        f"{name} is none of: a sweep's folder or name, an MLflow run id, latest, previous."
+    )
 
 
 def find_results(name: str, uri: str | None) -> list[Stored]:

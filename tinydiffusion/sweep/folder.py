@@ -7,9 +7,10 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -21,7 +22,6 @@ from tinydiffusion.files import read_json, scrub, write_json
 from tinydiffusion.result import FORMAT, Result, check_format
 
 OUTPUTS = Path("outputs")
-_STORED = ("command", "cells", "mlflow", "launcher", "created", "imported")
 
 
 class InUse(UsageError):
@@ -42,6 +42,10 @@ class Sweep:
     launcher: list[str] = field(default_factory=list)  # the overrides that chose one
     created: float = field(default_factory=time.time)
     imported: bool = False
+    name: str | None = None
+    budget_s: float | None = None  # set by rounds=auto, which adds rounds within it
+    spent_s: float = 0.0  # of that budget, by every command so far
+    alternate: bool = True
 
     @classmethod
     def create(
@@ -50,11 +54,13 @@ class Sweep:
         command: Sequence[str],
         mlflow: dict[str, str],
         launcher: Sequence[str] = (),
+        path: Path | None = None,
+        **details: Any,
     ) -> Sweep:
         """Every other round runs backwards, so that drift favours no cell."""
-        path = OUTPUTS.absolute() / stamp()
+        path = path or OUTPUTS.absolute() / stamp()
         draft = path.with_name(f".{path.name}")
-        sweep = cls(draft, [scrub(word) for word in command], {}, mlflow, list(launcher))
+        sweep = cls(draft, [scrub(word) for word in command], {}, mlflow, list(launcher), **details)
         labels = label_cells(cells)
         order = [(c.round, -i if c.round % 2 else i, i) for i, c in enumerate(cells)]
         try:
@@ -105,7 +111,7 @@ class Sweep:
 
     def add(self, cell: Cell, label: str, index: int) -> Path:
         folder = self.path / folder_name(index, label)
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)  # a kill may have come between this and `save`
         cell.save(folder)
         self.cells[folder.name] = label
         return folder
@@ -126,6 +132,9 @@ class Sweep:
             raise InUse(f"Another command is running {self.path.name}. Wait for it.") from None
         with lock:
             yield
+
+
+_STORED = [one.name for one in fields(Sweep) if one.name != "path"]
 
 
 def in_grid_order(folders: Sequence[Path]) -> list[Path]:
