@@ -204,6 +204,7 @@ class Result:
     prompt_truncated: bool | None = None
     flagged_images: list[int] | None = None
     denoiser_calls: int | None = None
+    alternated_with: int | None = None  # other cells that stayed loaded, and ran between its runs
     samples_ms: dict[str, list[float]] = field(default_factory=dict)
     loop_samples_ms: dict[str, list[float]] = field(default_factory=dict)
     stats_ms: dict[str, Stats] = field(default_factory=dict)
