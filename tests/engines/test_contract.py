@@ -7,7 +7,7 @@ from tinydiffusion.engines.base import bundled_engines, engine_class
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.measure import preparation
 from tinydiffusion.measure.fidelity import psnr_db
-from tinydiffusion.pipeline.schedulers import CLASSES
+from tinydiffusion.models.schedulers import CLASSES
 from tinydiffusion.sweep.process import run_cell
 
 from helpers import edit_json

@@ -6,8 +6,8 @@ import torch
 
 from tinydiffusion.config.prompts import BUILT_IN
 from tinydiffusion.models.architectures import TINY, architecture, construct
+from tinydiffusion.models.schedulers import CLASSES, make_scheduler
 from tinydiffusion.pipeline.loop import Untimed, join_stages
-from tinydiffusion.pipeline.schedulers import CLASSES, make_scheduler
 
 from helpers import TESTS
 from shapes import SCENES, draw, judge

@@ -136,8 +136,8 @@ class Model:
         return [*size, 0.0, 0.0, *([AESTHETIC_SCORES[negative]] if scored else size)]
 
     def scheduler(self) -> Any:
-        from tinydiffusion.pipeline.accelerated import Accelerated
-        from tinydiffusion.pipeline.schedulers import make_scheduler
+        from tinydiffusion.models.accelerated import Accelerated
+        from tinydiffusion.models.schedulers import make_scheduler
 
         cell = self.cell
         stock = make_scheduler(cell.scheduler, self.checkpoint.scheduler)

@@ -12,9 +12,9 @@ from torch import Tensor
 from tinydiffusion.models.families import FLUX, SDXL
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.ports import variant
+from tinydiffusion.models.schedulers import resolution_shift, takes_generator
 from tinydiffusion.models.stage import StageCall
 from tinydiffusion.pipeline.conditioning import Text
-from tinydiffusion.pipeline.schedulers import resolution_shift, takes_generator
 
 if TYPE_CHECKING:
     from tinydiffusion.pipeline.loop import Timer

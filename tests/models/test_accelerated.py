@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.models.accelerated import SERVED, Accelerated
 from tinydiffusion.models.architectures import architecture
-from tinydiffusion.pipeline.accelerated import SERVED, Accelerated
-from tinydiffusion.pipeline.schedulers import make_scheduler, takes_generator
+from tinydiffusion.models.schedulers import make_scheduler, takes_generator
 
 
 def stock(name, model="sd15", **changes):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.pipeline.schedulers import CLASSES, takes_generator
+from tinydiffusion.models.schedulers import CLASSES, takes_generator
 
 SERVED = ("dpms", "lmsd", "ddim", "euler", "euler_a")
 HISTORY = 4  # the highest order of any of them
