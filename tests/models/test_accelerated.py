@@ -4,7 +4,7 @@ import torch
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.models.accelerated import SERVED, Accelerated
 from tinydiffusion.models.architectures import architecture
-from tinydiffusion.models.schedulers import make_scheduler, takes_generator
+from tinydiffusion.models.schedulers import make_scheduler, step_options
 
 
 def stock(name, model="sd15", **changes):
@@ -14,7 +14,7 @@ def stock(name, model="sd15", **changes):
 
 def sample(scheduler, steps):
     generator = torch.Generator().manual_seed(3)
-    extra = {"generator": generator} if takes_generator(scheduler) else {}
+    extra = step_options(scheduler, generator)
     scheduler.set_timesteps(steps)
     x = torch.randn(2, 4, 5, 3, generator=generator) * scheduler.init_noise_sigma
     for timestep in scheduler.timesteps:

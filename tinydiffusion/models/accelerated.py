@@ -1,4 +1,4 @@
-"""A scheduler whose step is one small product, with no wait for the device.
+"""A scheduler whose step is one small matmul, with no wait for the device.
 
 These solvers are linear: the next latent is a weighted sum of recent latents, recent predictions
 and fresh noise. The weights are found by feeding unit vectors through diffusers' own scheduler,
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.models.schedulers import CLASSES, takes_generator
+from tinydiffusion.models.schedulers import CLASSES, step_options
 
 SERVED = ("dpms", "lmsd", "ddim", "euler", "euler_a")
 HISTORY = 4  # the highest order of any of them
@@ -90,7 +90,7 @@ def _probe(
     stock: Any, steps: int, skipped: int | None, units: torch.Tensor
 ) -> tuple[torch.Tensor, list[float]]:
     """Each step's answer to its own two unit vectors, and the scale of the network's input."""
-    extra = {"generator": torch.Generator().manual_seed(0)} if takes_generator(stock) else {}
+    extra = step_options(stock, torch.Generator().manual_seed(0))
     responses, scales = [], []
     for step, timestep in enumerate(_begin(stock, steps, skipped)):
         scales.append(float(stock.scale_model_input(torch.ones(1), timestep)))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+import copy
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tinydiffusion.models.families import family_of
+from tinydiffusion.models.families.base import FlowFamily
+from tinydiffusion.models.patches import to_latents, to_tokens
 from tinydiffusion.models.ports import residual_shapes
 
 
@@ -19,15 +23,18 @@ class Adapter(nn.Module):
 
 
 class TextEncoder(Adapter):
-    def __init__(self, network: Any, penultimate: bool, pooled: bool) -> None:
+    def __init__(self, network: Any, penultimate: bool, pooled: bool, skip: int = 0) -> None:
         super().__init__(network)
-        self.penultimate, self.pooled = penultimate, pooled
+        self.penultimate, self.pooled, self.skip = penultimate, pooled, skip
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        if not (self.penultimate or self.pooled):
+        if not (self.penultimate or self.pooled or self.skip):
             return self.network(input_ids)[0].float()
         output = self.network(input_ids, output_hidden_states=True)
         tokens = output.hidden_states[-2] if self.penultimate else output.last_hidden_state
+        if self.skip:  # diffusers skips layers for the prompt, the last row, but not the negative
+            rows = torch.arange(input_ids.shape[0], device=input_ids.device)[:, None, None]
+            tokens = torch.where(rows == rows.max(), self._earlier(output.hidden_states), tokens)
         if not self.pooled:
             return tokens.float()
         summary = output.text_embeds if "text_embeds" in output else output.pooler_output
@@ -38,6 +45,12 @@ class TextEncoder(Adapter):
             for part, width in zip(parts, widths, strict=True)
         ]
         return torch.cat(padded, dim=1).float()
+
+    def _earlier(self, hidden_states: tuple[Tensor, ...]) -> Tensor:
+        if self.penultimate:
+            return hidden_states[-2 - self.skip]
+        model = getattr(self.network, "text_model", self.network)  # by transformers' version
+        return model.final_layer_norm(hidden_states[-1 - self.skip])
 
 
 class UnetLike(Adapter):
@@ -123,38 +136,64 @@ class ControlNet(UnetLike):
         return join_residuals(down, middle).float()
 
 
-class Mmdit(Adapter):
+class CachedBlocks(nn.Module):
+    """All of a transformer's blocks as one. Given `kept`, only the first runs."""
+
+    def __init__(self, blocks: list[nn.Module]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.kept: Tensor | None = None  # what the other blocks added at an earlier step
+
     def forward(
-        self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, pooled: Tensor
-    ) -> Tensor:
-        inputs = (t.to(self.dtype) for t in (sample, encoder_hidden_states, pooled))
-        return self.network(*inputs, timestep.expand(sample.shape[0]), return_dict=False)[0].float()
+        self, hidden_states: Tensor, encoder_hidden_states: Tensor, **given: Any
+    ) -> tuple[Tensor, Tensor]:
+        first, *others = self.blocks
+        text, start = first(hidden_states, encoder_hidden_states, **given)
+        if self.kept is not None:
+            self.residuals = [start - hidden_states]
+            return text, start + self.kept
+        image = start
+        for block in others:
+            text, image = block(image, text, **given)
+        self.residuals = [start - hidden_states, image - start]
+        return text, image
 
 
-class Flux(Adapter):
+class Transformer(Adapter):
+    """With `cached`, the two calls of First Block Cache; the loop chooses between them."""
+
+    def __init__(self, network: Any, pipeline: str, cached: bool = False) -> None:
+        self.family = cast(FlowFamily, family_of({"_class_name": pipeline}))
+        if cached:
+            network = _with_cached_blocks(network, self.family.block_lists)
+        super().__init__(network)
+        self.cached, self.patch = cached, self.family.patch(network.config)
+        self.summaries = 2 if network.config.get("guidance_embeds") else 1
+
     def forward(
-        self,
-        sample: Tensor,
-        timestep: Tensor,
-        encoder_hidden_states: Tensor,
-        pooled: Tensor,
-        guidance: Tensor | None = None,
+        self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, *extra: Tensor
     ) -> Tensor:
-        batch, _, height, width = sample.shape
-        rows = torch.arange(height // 2, device=sample.device).float()[:, None]
-        columns = torch.arange(width // 2, device=sample.device).float()[None, :]
-        zeros = rows * columns * 0
-        predicted = self.network(
-            pack(sample).to(self.dtype),
-            encoder_hidden_states.to(self.dtype),
-            pooled.to(self.dtype),
-            timestep.expand(batch) / 1000,
-            img_ids=torch.stack([zeros, zeros + rows, zeros + columns], dim=2).reshape(-1, 3),
-            txt_ids=torch.zeros_like(encoder_hidden_states[0, :, :3]),
-            guidance=None if guidance is None else guidance.expand(batch),
-            return_dict=False,
-        )[0]
-        return unpack(predicted, height, width).float()
+        sample, text = sample.to(self.dtype), encoder_hidden_states.to(self.dtype)
+        if not self.cached:
+            return self.family.denoise(self.network, sample, timestep, text, *extra).float()
+        summaries, deep = extra[: self.summaries], extra[self.summaries :]
+        (blocks,) = getattr(self.network, self.family.block_lists[0])
+        blocks.kept = to_tokens(deep[0].to(self.dtype), self.patch) if deep else None
+        predicted = self.family.denoise(self.network, sample, timestep, text, *summaries)
+        height, width = sample.shape[2:]
+        residuals = [to_latents(one, height, width, self.patch) for one in blocks.residuals]
+        return torch.cat([predicted, *residuals], dim=1).float()
+
+
+def _with_cached_blocks(network: Any, lists: tuple[str, ...]) -> Any:
+    """A twin that shares every layer. The stock pipeline may be using `network` itself."""
+    twin = copy.copy(network)
+    twin._modules = dict(network._modules)
+    for name in lists:
+        setattr(twin, name, nn.ModuleList())
+    blocks = [block for name in lists for block in getattr(network, name)]
+    getattr(twin, lists[0]).append(CachedBlocks(blocks))
+    return twin
 
 
 class PictureEncoder(Adapter):
@@ -202,13 +241,8 @@ def join_residuals(down: list[Tensor], middle: Tensor) -> Tensor:
 
 
 def pack(latents: Tensor) -> Tensor:
-    """FLUX's tokens are 2x2 patches."""
-    batch, channels, height, width = latents.shape
-    patches = latents.reshape(batch, channels, height // 2, 2, width // 2, 2)
-    return patches.permute(0, 2, 4, 1, 3, 5).reshape(batch, -1, int(channels) * 4)
+    return to_tokens(latents, 2)
 
 
 def unpack(tokens: Tensor, height: int, width: int) -> Tensor:
-    batch, channels = tokens.shape[0], int(tokens.shape[2]) // 4
-    patches = tokens.reshape(batch, height // 2, width // 2, channels, 2, 2)
-    return patches.permute(0, 3, 1, 4, 2, 5).reshape(batch, channels, height, width)
+    return to_latents(tokens, height, width, 2)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tinydiffusion.models.families import FLUX, SD, SDXL
 from tinydiffusion.models.stage import Port
-
-if TYPE_CHECKING:
-    from tinydiffusion.models.model import Model
+from tinydiffusion.models.workload import Workload
 
 _LATENTS = ("batch", None, "height", "width")
 _PIXELS = ("batch", None, "image_height", "image_width")
@@ -27,7 +24,7 @@ class Outline(NamedTuple):
     shares: str | None = None
 
 
-def outlines(model: Model) -> dict[str, Outline]:
+def outlines(model: Workload) -> dict[str, Outline]:
     """In running order."""
     cell, shape = model.cell, model.latent_shape
     found = dict(_text_encoders(model))
@@ -58,7 +55,7 @@ def outlines(model: Model) -> dict[str, Outline]:
     return found
 
 
-def variant(model: Model, name: str, chunks: int, guided: bool, shallow: bool = False) -> str:
+def variant(model: Workload, name: str, chunks: int, guided: bool, shallow: bool = False) -> str:
     """The stage for another shape of call. The plain name is that of the first prompt's first."""
     longer = f"_x{chunks}" * (chunks != model.chunk_counts[0])
     return name + longer + "_unguided" * (guided != model.guided) + "_shallow" * shallow
@@ -76,7 +73,7 @@ def residual_shapes(config: Any, height: Any, width: Any) -> list[tuple[Any, Any
     return shapes
 
 
-def axes_at(model: Model, height: int, width: int) -> dict[str, int]:
+def axes_at(model: Workload, height: int, width: int) -> dict[str, int]:
     """The length of every axis that follows the picture's size."""
     rows, columns = max(height // model.scale, 1), max(width // model.scale, 1)
     axes = {"height": rows, "width": columns, "image_height": height, "image_width": width}
@@ -86,19 +83,25 @@ def axes_at(model: Model, height: int, width: int) -> dict[str, int]:
     return axes
 
 
-def _text_encoders(model: Model) -> Iterator[tuple[str, Outline]]:
+def _text_encoders(model: Workload) -> Iterator[tuple[str, Outline]]:
     texts = len(model.texts(""))
     for name, encoder in model.encoders.items():
         length, pooled = encoder.tokens.length, bool(encoder.pooled_width)
         # The pooled embedding travels as one more token.
         shape = (texts, length + pooled, max(encoder.width, encoder.pooled_width))
-        penultimate = name != "t5" and model.family not in (SD, FLUX)
+        is_clip = not encoder.tokens.is_t5
+        settings: dict[str, Any] = {
+            "penultimate": is_clip and model.family.penultimate,
+            "pooled": pooled,
+        }
+        if is_clip and model.cell.clip_skip:
+            settings["skip"] = model.cell.clip_skip
         yield (
             name,
             Outline(
                 encoder.network,
                 "TextEncoder",
-                {"penultimate": penultimate, "pooled": pooled},
+                settings,
                 (Port("input_ids", (texts, length), ("batch",), "int64"),),
                 Port("text_embeddings", shape, ("batch",)),
                 "clip",
@@ -107,17 +110,14 @@ def _text_encoders(model: Model) -> Iterator[tuple[str, Outline]]:
         )
 
 
-def _denoisers(model: Model) -> Iterator[tuple[str, Outline]]:
-    cell, family = model.cell, model.family
-    config = model.checkpoint.config(family.denoiser)
-    drops_guidance = model.guided and cell.guided_steps(model.calls) < model.calls
-    spatial = model.latent_shape[2:]
-    for chunks, guided in itertools.product(
-        model.chunk_counts, [model.guided, *[False] * drops_guidance]
-    ):
-        batch = cell.batch_size * (2 if guided else 1)
+def _denoisers(model: Workload) -> Iterator[tuple[str, Outline]]:
+    passes = [model.guided]
+    if model.guided and model.cell.guided_steps(model.calls) < model.calls:
+        passes.append(False)
+    for chunks, guided in itertools.product(model.chunk_counts, passes):
+        batch = model.cell.batch_size * (2 if guided else 1)
         sample = Port("sample", (batch, *model.latent_shape[1:]), _LATENTS, twins=guided)
-        shared = (
+        inputs = (
             sample,
             Port("timestep", (1,)),  # fractional under some schedulers, so never an integer
             Port(
@@ -128,44 +128,62 @@ def _denoisers(model: Model) -> Iterator[tuple[str, Outline]]:
             ),
             *_summaries(model, batch),
         )
-        plain = output = Port("out_sample", sample.shape, _LATENTS)
-
-        inputs, settings = shared, {}
+        output = Port("out_sample", sample.shape, _LATENTS)
+        whole = Outline("unet", "Denoiser", {}, inputs, output, "unet", _twice)
+        if model.family.denoiser == "transformer":
+            settings = {"pipeline": model.checkpoint.index["_class_name"]}
+            whole = whole._replace(network="transformer", adapter="Transformer", settings=settings)
         if "controlnet" in model.checkpoint.networks:
-            length = axes_at(model, cell.height, cell.width)["residuals"]
-            residuals = Port("residuals", (batch, length), ("batch", "residuals"))
-            picture = Port("control_image", (batch, 3, cell.height, cell.width), _PIXELS)
-            yield (
-                variant(model, "controlnet", chunks, guided),
-                Outline(
-                    "controlnet",
-                    "ControlNet",
-                    {},
-                    (*shared, picture),
-                    residuals,
-                    "controlnet",
-                    _twice,
-                ),
-            )
-            inputs, settings = (*shared, residuals), {"steered": True}
-        if cell.deep_cache > 1:  # the features travel as further channels of the prediction
-            width = config["block_out_channels"][0]
-            output = Port("out_and_deep", (batch, sample.shape[1] + width, *spatial), _LATENTS)
-            settings = {"cached": True}
-        adapter = "Flux" if family is FLUX else "Mmdit" if family.flow else "Denoiser"
-        whole = Outline(family.denoiser, adapter, settings, inputs, output, "unet", _twice)
-        yield variant(model, "unet", chunks, guided), whole
-        if cell.deep_cache > 1:
-            deep = Port("deep", (batch, width, *spatial), _LATENTS)
-            shallow = whole._replace(inputs=(*shared, deep), output=plain)
+            controlnet, whole = _steered(model, whole)
+            yield variant(model, "controlnet", chunks, guided), controlnet
+        if model.cell.deep_cache > 1 or model.cell.step_cache:
+            whole, shallow = _cached(model, whole)
+            yield variant(model, "unet", chunks, guided), whole
             yield variant(model, "unet", chunks, guided, shallow=True), shallow
+        else:
+            yield variant(model, "unet", chunks, guided), whole
 
 
-def _summaries(model: Model, batch: int) -> Iterator[Port]:
+def _steered(model: Workload, plain: Outline) -> tuple[Outline, Outline]:
+    """A ControlNet, and the UNet that takes its residuals."""
+    cell, batch = model.cell, plain.output.shape[0]
+    length = axes_at(model, cell.height, cell.width)["residuals"]
+    residuals = Port("residuals", (batch, length), ("batch", "residuals"))
+    inputs = (*plain.inputs, Port("control_image", (batch, 3, cell.height, cell.width), _PIXELS))
+    controlnet = Outline("controlnet", "ControlNet", {}, inputs, residuals, "controlnet", _twice)
+    unet = plain._replace(inputs=(*plain.inputs, residuals), settings={"steered": True})
+    return controlnet, unet
+
+
+def _cached(model: Workload, plain: Outline) -> tuple[Outline, Outline]:
+    """The whole call, and the shallow one that reuses the whole call's deep features.
+
+    Features travel as further channels of the prediction. Under `step_cache`, both calls put
+    the first block's residual between the two.
+    """
+    config = model.checkpoint.config(plain.network)
+    batch, channels, *spatial = plain.output.shape
+
+    def port(name: str, width: int) -> Port:
+        return Port(name, (batch, width, *spatial), _LATENTS)
+
+    if model.cell.step_cache:
+        deep = config["num_attention_heads"] * config["attention_head_dim"] // model.patch**2
+        answer = port("out_and_first", channels + deep)
+    else:
+        deep, answer = config["block_out_channels"][0], plain.output
+    cached = plain._replace(settings=plain.settings | {"cached": True})
+    return (
+        cached._replace(output=port("out_and_deep", answer.shape[1] + deep)),
+        cached._replace(inputs=(*plain.inputs, port("deep", deep)), output=answer),
+    )
+
+
+def _summaries(model: Workload, batch: int) -> Iterator[Port]:
     if width := sum(encoder.pooled_width for encoder in model.encoders.values()):
         yield Port("pooled", (batch, width), ("batch",))
-    if model.family is SDXL:
-        yield Port("time_ids", (batch, len(model.time_ids(negative=False))), ("batch",))
+    if time_ids := model.time_ids(negative=False):
+        yield Port("time_ids", (batch, len(time_ids)), ("batch",))
     if model.embeds_guidance:
         yield Port("guidance", (1,))
 

@@ -49,7 +49,9 @@ class Stage:
     traced_size: tuple[int, int]  # a small picture whose trace is right for every other
     timed_as: str  # the stage of the result that its time counts in
     shares: str | None = None  # a stage whose module serves this one too, in other shapes
-    overflows: bool = False  # its attention scores do not fit in `precision`
+    # Its attention scores do not fit in `precision`. The module has no casts for that: an engine
+    # whose kernel keeps the scores in `precision` must protect them itself.
+    overflows: bool = False
     onnx_file: Path | None = None  # set when the weights exist only as ONNX
     # Set when the stage is to be quantised. Takes a number of prompts; gives a safetensors file
     # with each input's values stacked along a new first axis.

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tinydiffusion.models.families import FLUX
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.stage import StageCall
 from tinydiffusion.models.tokens import Row
@@ -50,15 +48,8 @@ def encode(model: Model, stages: Mapping[str, StageCall], prompt: str, device: s
 
 def _join(model: Model, sequences: dict[str, Tensor]) -> Tensor:
     t5 = sequences.pop("t5", None)
-    if model.family is FLUX:
-        assert t5 is not None
-        return t5
     clips = torch.cat(list(sequences.values()), dim=2)
-    if not model.family.flow:
-        return clips
-    if t5 is None:  # SD3 was trained to take zeros in its place
-        t5 = clips.new_zeros(len(clips), model.t5_tokens, model.text_width)
-    return torch.cat([F.pad(clips, (0, model.text_width - clips.shape[2])), t5], dim=1)
+    return model.family.join_text(clips, t5, model.t5_tokens, model.text_width)
 
 
 def _stress(sequence: Tensor, rows: list[list[Row]]) -> Tensor:

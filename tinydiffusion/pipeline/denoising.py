@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tinydiffusion.models.families import FLUX, SDXL
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.ports import variant
-from tinydiffusion.models.schedulers import resolution_shift, takes_generator
+from tinydiffusion.models.schedulers import step_options
 from tinydiffusion.models.stage import StageCall
 from tinydiffusion.pipeline.conditioning import Text
-
-if TYPE_CHECKING:
-    from tinydiffusion.pipeline.loop import Timer
+from tinydiffusion.pipeline.step_cache import DeepCache, FirstBlockCache, NoCache
+from tinydiffusion.pipeline.timer import Timer
 
 
 class Denoising:
     def __init__(self, model: Model, stages: Mapping[str, StageCall], device: str) -> None:
         self.model, self.cell, self.stages, self.device = model, model.cell, stages, device
         self.scheduler = model.scheduler()
-        self.stochastic = takes_generator(self.scheduler)
         refines = model.follows_a_base
         self.spans = ("refiner_call", "refiner_step") if refines else ("network", "scheduler")
 
@@ -42,16 +37,16 @@ class Denoising:
         latents = self._first_latents(start, timesteps, generator)
         given = self._given(text)
         guided_calls = len(timesteps) - self.model.calls + cell.guided_steps(self.model.calls)
-        options = {"generator": generator} if self.stochastic else {}
-        deep: Tensor | None = None
+        options = step_options(scheduler, generator)
+        cache = self._cache()
         for call, timestep in enumerate(timesteps):
             if guided and call == guided_calls:
                 guided, rest = False, slice(cell.batch_size, None)
                 given = [tensor[rest] for tensor in given]
-                control, deep = (None if t is None else t[rest] for t in (control, deep))
+                control = None if control is None else control[rest]
+                cache.keep_rows(rest)
             sample = torch.cat([latents, latents]) if guided else latents
-            if not self.model.family.flow:
-                sample = scheduler.scale_model_input(sample, timestep)
+            sample = self.model.family.network_input(scheduler, sample, timestep)
             inputs = [sample, timestep.reshape(1).to(self.device, torch.float32, copy=True), *given]
             if control is not None:
                 steer = self.stages[variant(self.model, "controlnet", text.chunks, guided)]
@@ -59,12 +54,10 @@ class Denoising:
                 with timer.span("controlnet_call"):
                     inputs.append(steer(*inputs, control).mul_(cell.control_scale))
                 timer.mark("controlnet")
-            shallow = call % cell.deep_cache > 0
-            network = self.stages[variant(self.model, "unet", text.chunks, guided, shallow)]
+            whole = self.stages[variant(self.model, "unet", text.chunks, guided)]
+            shallow = self.stages.get(variant(self.model, "unet", text.chunks, guided, True), whole)
             with timer.span(self.spans[0]):
-                predicted = network(*inputs, deep) if shallow else network(*inputs)
-            if cell.deep_cache > 1 and not shallow:
-                predicted, deep = predicted.tensor_split([sample.shape[1]], dim=1)
+                predicted = cache.predict(whole, shallow, inputs)
             if guided:
                 negative, positive = predicted.chunk(2)
                 predicted = negative + cell.guidance * (positive - negative)
@@ -72,16 +65,18 @@ class Denoising:
                 latents = scheduler.step(predicted, timestep, latents, **options)[0]
         return latents
 
+    def _cache(self) -> NoCache:
+        if self.cell.step_cache:
+            return FirstBlockCache(self.cell.step_cache)
+        return DeepCache(self.cell.deep_cache) if self.cell.deep_cache > 1 else NoCache()
+
     def _timesteps(self) -> Tensor:
         model, scheduler, steps = self.model, self.scheduler, self.cell.steps
-        options: dict[str, Any] = {}
-        if model.family is FLUX:
-            options["sigmas"] = np.linspace(1, 1 / steps, steps)
-        if model.family.flow and scheduler.config.get("use_dynamic_shifting"):
-            patches = model.latent_shape[2] * model.latent_shape[3] // 4
-            options["mu"] = resolution_shift(scheduler.config, patches)
+        tokens = model.latent_shape[2] * model.latent_shape[3] // model.patch**2
+        options = model.family.schedule(scheduler.config, steps, tokens)
         scheduler.set_timesteps(steps, device=self.device, **options)
-        if (model.from_picture or model.family is FLUX) and hasattr(scheduler, "set_begin_index"):
+        begins = model.from_picture or model.family.sets_begin_index(self.cell)
+        if begins and hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(model.skipped_steps * scheduler.order)
         return scheduler.timesteps[model.skipped_steps * scheduler.order :]
 
@@ -90,19 +85,18 @@ class Denoising:
     ) -> Tensor:
         model, scheduler = self.model, self.scheduler
         if not model.from_picture:
-            return start if model.family.flow else start * scheduler.init_noise_sigma
+            return model.family.from_noise(scheduler, start)
         noise = torch.randn(model.latent_shape, generator=generator).to(self.device)
         start, first = start.expand_as(noise), timesteps[:1].repeat(len(noise))
-        if model.family.flow:
-            return scheduler.scale_noise(start, first, noise)
-        return scheduler.add_noise(start, noise, first)
+        return model.family.noised(scheduler, start, noise, first)
 
     def _given(self, text: Text) -> list[Tensor]:
         """The inputs that stay the same from step to step."""
         model = self.model
         given = [text.sequence, *([] if text.pooled is None else [text.pooled])]
-        if model.family is SDXL:
-            rows = [model.time_ids(negative) for negative in [True] * model.guided + [False]]
+        if model.time_ids(negative=False):
+            halves = (True, False) if model.guided else (False,)
+            rows = [model.time_ids(negative) for negative in halves]
             given.append(text.sequence.new_tensor(rows).repeat_interleave(self.cell.batch_size, 0))
         if model.embeds_guidance:
             given.append(text.sequence.new_tensor([self.cell.guidance]))

@@ -48,11 +48,19 @@ def control_picture(source: Source, size: Size, scribble: bool) -> tuple[Image.I
     if source is None:
         return _house(size, filled=False), False
     picture = _open(source, "control_image")
-    visible = picture.getchannel("A")
-    dark_ink = visible.getbbox() and ImageStat.Stat(picture.convert("L"), visible).mean[0] < 128
-    flat = _fit(picture, "white" if dark_ink else "black", size)
+    flat = _fit(picture, "white" if _is_dark_ink(picture, scribble) else "black", size)
     invert = scribble and ImageStat.Stat(flat.convert("L")).mean[0] > 128
     return ImageOps.invert(flat) if invert else flat, invert
+
+
+def _is_dark_ink(picture: Image.Image, scribble: bool) -> bool:
+    """Whether it would be lost on black. A pose's pure blue is dim, yet made for a black ground."""
+    visible = picture.getchannel("A")
+    if not visible.getbbox():
+        return False
+    flat = picture.convert("RGB")
+    brightness = flat.convert("L") if scribble else flat.convert("HSV").getchannel("V")
+    return ImageStat.Stat(brightness, visible).mean[0] < 128
 
 
 def _open(source: str | Image.Image, key: str) -> Image.Image:

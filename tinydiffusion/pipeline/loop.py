@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -18,22 +17,8 @@ from tinydiffusion.models.stage import StageCall
 from tinydiffusion.pipeline.conditioning import encode
 from tinydiffusion.pipeline.denoising import Denoising
 from tinydiffusion.pipeline.images import control_picture, starting_picture
-
-
-class Timer(Protocol):
-    def mark(self, stage: str) -> None:
-        """Ends `stage`, which began at the previous mark."""
-
-    def span(self, name: str) -> AbstractContextManager[None]:
-        """Times one call inside a stage."""
-
-
-class Untimed:
-    def mark(self, stage: str) -> None:
-        pass
-
-    def span(self, name: str) -> AbstractContextManager[None]:
-        return nullcontext()
+from tinydiffusion.pipeline.timer import Timer as Timer
+from tinydiffusion.pipeline.timer import Untimed as Untimed
 
 
 class Generation(NamedTuple):
@@ -117,12 +102,17 @@ def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> P
         for encoder in part.encoders.values():
             encoder.tokens.count("")  # loads the tokenizer
 
+    shift = torch.tensor(model.latent_mean, device=device)[:, None, None]
+    scale = (
+        model.scaling_factor / torch.tensor(model.latent_deviation, device=device)[:, None, None]
+    )
+
     def to_latents(pixels: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         latents = stages["encode"](pixels * 2 - 1)
         if latents.shape[1] > model.latent_shape[1]:
             mean, deviation = latents.chunk(2, dim=1)
             latents = mean + deviation * torch.randn(mean.shape, generator=generator).to(device)
-        return (latents - model.shift_factor) * model.scaling_factor
+        return (latents - shift) * scale
 
     @torch.no_grad()
     def generate(prompt: str, timer: Timer, sources: Sources = usual) -> Generation:
@@ -146,7 +136,7 @@ def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> P
             text = encode(model.refiner, own, prompt, device)
             latents = refine(latents, text, None, generator, timer)
             timer.mark("refiner")
-        decoded = stages["vae"](latents / model.scaling_factor + model.shift_factor)
+        decoded = stages["vae"](latents / scale + shift)
         timer.mark("vae")
         images = to_images(decoded)
         timer.mark("serving")

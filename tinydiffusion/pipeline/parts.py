@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tinydiffusion.files import digest
 from tinydiffusion.host.cache import versions
 from tinydiffusion.models.stage import Port, Stage, StageCall
+from tinydiffusion.pipeline.calibration import trajectories
 
 if TYPE_CHECKING:
     import torch
@@ -22,9 +23,14 @@ TIMESTEP = 500.0
 
 
 def timed_stages(model: Model) -> dict[str, Stage]:
+    """What an engine is handed."""
     unet = model.stages["unet"]
-    if model.cell.part != "attention":
-        return {"unet": unet} if model.cell.part == "unet" else model.stages
+    if model.cell.precision == "int8":
+        unet = replace(unet, calibration=partial(trajectories, model))
+    if model.cell.part == "pipeline":
+        return model.stages | {"unet": unet}
+    if model.cell.part == "unet":
+        return {"unet": unet}
     stages = {}
     for name, block in _attention_blocks(model).items():
         tokens = Port("tokens", tuple(block["shape"]), ("batch",))
