@@ -56,9 +56,9 @@ def _needed(cell: Cell, offloads: bool) -> int:
             weights = max(counts.values(), default=0) * offloads
         decodes = cell.part == "pipeline" and counts.get("vae", 0) > _FULL_SIZE_VAE
         per_pixel = _VALUES_PER_PIXEL[memory] if decodes else 3
-        return _BYTES[precision] * (
-            weights + cell.batch_size * cell.height * cell.width * per_pixel
-        )
+        activations = cell.batch_size * cell.height * cell.width * per_pixel
+        activation_bytes = 4 if precision == "int16" else _BYTES[precision]
+        return _BYTES[precision] * weights + activation_bytes * activations
 
     return max(held(cell.precision, cell.memory), held("fp32", "normal") * cell.verify)
 

@@ -33,7 +33,8 @@ class Model(Workload):
         super().__init__(cell, checkpoint or _find(cell, cache), follows_a_base)
         self.cache = cache
         # Only the denoiser is quantised: it is most of the time, and the others tolerate it least.
-        self.precision = "fp32" if cell.precision == "int8" else cell.precision
+        # For int16, an engine scales the operands of fp32 stages itself.
+        self.precision = "fp32" if cell.precision in ("int8", "int16") else cell.precision
         self.outlines = ports.outlines(self)
         self.stages = {name: self._stage(name) for name in self.outlines}
         self.refiner = self._add_refiner() if cell.refiner else None

@@ -102,10 +102,9 @@ def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> P
         for encoder in part.encoders.values():
             encoder.tokens.count("")  # loads the tokenizer
 
-    shift = torch.tensor(model.latent_mean, device=device)[:, None, None]
-    scale = (
-        model.scaling_factor / torch.tensor(model.latent_deviation, device=device)[:, None, None]
-    )
+    moments = torch.tensor([model.latent_mean, model.latent_deviation], device=device)
+    shift, deviation = moments[:, :, None, None]
+    scale = model.scaling_factor / deviation
 
     def to_latents(pixels: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         latents = stages["encode"](pixels * 2 - 1)
