@@ -26,7 +26,7 @@ def share_called(slowdown: float, rounds: int, sweeps: int, seed: int = 0) -> fl
                 runs *= 1 + (rng.random(RUNS) < 0.05) * rng.random(RUNS)
                 cells[index][number] = (runs * (1 + slowdown * index)).tolist()
         verdict = speed_up(*cells, interleaved=True).verdict
-        called += verdict == "slower" if slowdown else verdict != "tie"
+        called += verdict == "slower" if slowdown else verdict in ("faster", "slower")
     return called / sweeps
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tinydiffusion.analysis.intervals import speed_up
+from tinydiffusion.analysis.intervals import Ratio, interval, speed_up
+from tinydiffusion.analysis.table import ratio_text
 from tinydiffusion.host import nvidia
 from tinydiffusion.measure import conditions
 
@@ -14,8 +15,8 @@ def test_identical_cells_are_rarely_called_different(rounds):
     assert share_called(0, rounds, 4000) <= 0.05
 
 
-def test_six_rounds_find_a_tenth_nine_times_in_ten_and_three_do_not():
-    assert share_called(0.1, 6, 2000) >= 0.9 > share_called(0.1, 3, 2000)
+def test_seven_rounds_find_a_tenth_nine_times_in_ten_and_three_do_not():
+    assert share_called(0.1, 7, 2000) >= 0.9 > share_called(0.1, 3, 2000)
 
 
 @pytest.mark.parametrize(("paired", "test"), [(True, stats.ttest_rel), (False, stats.ttest_ind)])
@@ -26,12 +27,28 @@ def test_the_intervals_are_scipys(paired, test):
     rounds = ({i: [ms] for i, ms in enumerate(side)} for side in (before, after))
     ratio = speed_up(*rounds, interleaved=paired)
     assert [ratio.low, ratio.high] == pytest.approx(expected)
-    assert (ratio.verdict, ratio.one_process) == ("faster", False)
+    assert ratio.verdict == "faster"
 
 
-def test_one_round_says_so_and_one_sample_has_no_interval():
-    assert speed_up({0: [10, 11]}, {0: [5, 6]}, True).one_process
-    assert speed_up({0: [10]}, {0: [5]}, True).verdict == "unknown"
+@pytest.mark.parametrize("after", [{0: [5, 5.01]}, {0: [5, 5.01], 1: [5, 5.01]}])
+def test_one_round_on_either_side_gives_no_interval_and_no_verdict(after):
+    ratio = speed_up({0: [10, 10.02]}, after, True)
+    assert (ratio, ratio.verdict, ratio_text(ratio)) == ((2, None, None), "unresolved", "2.00x")
+    assert interval({0: [10, 11, 12]}) is None
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"),
+    [
+        (Ratio(1, 0.96, 1.04), "tie: 1.00x (0.96-1.04)"),
+        (Ratio(1.02, 1.01, 1.03), "tie: 1.02x (1.01-1.03)"),
+        (Ratio(1, 0.9, 1.04), "unresolved: 1.00x (0.90-1.04)"),
+        (Ratio(2.65, 0.01, 1102.66), "unresolved: 2.65x"),
+        (Ratio(1.04, 1.01, 1.08), "1.04x (1.01-1.08)"),
+    ],
+)
+def test_a_tie_is_known_to_be_within_five_percent(ratio, text):
+    assert ratio_text(ratio) == text
 
 
 def test_warnings_of_an_unstable_cell_a_busy_machine_and_a_throttled_gpu(monkeypatch):

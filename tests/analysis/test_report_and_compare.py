@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from tinydiffusion.analysis.groups import gather, pareto_front
-from tinydiffusion.analysis.report.findings import images_to_pay_off
 from tinydiffusion.cli.main import main
 
 import made_up
@@ -26,24 +25,6 @@ def timing(cell):
     return SPEEDS[cell.engine] and SPEEDS[cell.engine] * (cell.height / 64) ** 2
 
 
-def test_the_report(grid):
-    sweep = made_up.sweep(grid, timing)
-    assert main(["report"]) == 0
-    folder = sweep.path / "report"
-    page, markdown = ((folder / f"report.{kind}").read_text("utf-8") for kind in ("html", "md"))
-    assert re.search(r"fused 64x64 takes (19|20)\d ms, the fastest", page)
-    assert re.search(r"tie: (0\.9|1\.0)\dx", page) and "one process only" not in page
-    assert (
-        "It &lt;b&gt;broke" in page
-        and "<script" not in page + markdown
-        and "[x](y)" not in markdown
-    )
-    assert set(re.findall(r'src="(.{5})', page)) == {"data:"} and "href" not in page
-    plots = re.findall(r"\]\((\S+\.png)\)", markdown)
-    assert plots[:4] == ["stages.png", "latency.png", "scaling.png", "fidelity.png"]
-    assert len(plots) == 10 and all((folder / name).exists() for name in plots)
-
-
 def test_rounds_alternate_and_twin_cells_stay_apart():
     sweep = made_up.sweep(cells("engine=torch,torch", "rounds=2"), lambda cell: 10)
     assert [name[:3] for name in sweep.cells] == ["000", "001", "003", "002"]
@@ -54,14 +35,12 @@ def test_rounds_alternate_and_twin_cells_stay_apart():
     ]
 
 
-def test_the_front_and_the_pay_off():
+def test_the_front():
     grid = cells("engine=torch,fused", "deep_cache=1,2")
     sweep = made_up.sweep(grid, lambda cell: SPEEDS[cell.engine] / cell.deep_cache * 0.9, noise=0)
     slow, slow_lossy, fast, fast_lossy = groups = gather(sweep.results())
     assert pareto_front(groups) == [fast_lossy, fast]
     assert slow_lossy.label == "torch deep_cache=2 (lossy)" and fast_lossy.baseline is slow
-    fast.done[0].setup_s["build"] = 18
-    assert (images_to_pay_off(fast), images_to_pay_off(slow)) == (100, None)
 
 
 def compare(capsys, *words):
@@ -101,8 +80,8 @@ def test_what_differs_is_said_and_a_broken_cell_fails(capsys):
     made_up.sweep(later, lambda cell: 50 if cell.height == 64 else None, machine="b")
     code, text = compare(capsys, "--fail-above", "5%")
     assert code == 1 and "ok -> failed" in text and "Only in A: 256x256 torch" in text
-    assert "threads None -> 1" in text and "id aaaa" in text and "one process only" in text
-    assert re.search(r"unet .* -\d\d\.\d% .* faster", text)
+    assert "threads None -> 1" in text and "id aaaa" in text and "rounds=auto" in text
+    assert re.search(r"unet .* -\d\d\.\d%\n", text)
 
 
 def test_wrong_commands(capsys):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +16,9 @@ from tinydiffusion.analysis import intervals
 from tinydiffusion.analysis.intervals import Ratio, Rounds
 from tinydiffusion.analysis.labels import label_results
 from tinydiffusion.cell import DEFAULTS, WORK_KEYS, lossy_options, with_defaults
-from tinydiffusion.result import Machine, Result
+from tinydiffusion.result import Machine, Quality, Result
 
-MAX_ROUND_SPREAD = 0.15
+MAX_ROUND_VARIATION = 0.10
 
 
 class Stored(NamedTuple):
@@ -54,9 +56,27 @@ class Group:
         return lossy_options(self.config)
 
     @cached_property
+    def reference(self) -> dict[str, str]:
+        """The settings of the fixed reference that it was held against, if any."""
+        settings = self.quality.fixed if self.quality else None
+        try:
+            return dict(word.split("=", 1) for word in shlex.split(settings or ""))
+        except ValueError:  # a result may come from anywhere
+            return {}
+
+    @property
+    def unlike_reference(self) -> bool:
+        """Whether it has other steps, scheduler, VAE or guidance than its fixed reference."""
+        return any(_spelt(self.config.get(key)) != text for key, text in self.reference.items())
+
+    @cached_property
     def work(self) -> tuple[str, ...]:
-        """Cells that agree on it were asked for the same images, so their times compare."""
-        return tuple(str(self.config.get(key, DEFAULTS.get(key)) or "") for key in WORK_KEYS)
+        """Cells that agree on it were asked for the same images, so their times compare.
+
+        A cell with a fixed reference was asked for that reference's images.
+        """
+        own = {key: _spelt(self.config.get(key, DEFAULTS.get(key))) for key in WORK_KEYS}
+        return tuple(self.reference.get(key, text) for key, text in own.items())
 
     def samples(self, stage: str) -> Rounds:
         """An external result has one figure, which stands in for its samples."""
@@ -83,9 +103,22 @@ class Group:
         values = self.values(read)
         return statistics.median(values) if values else None
 
+    @cached_property
+    def quality(self) -> Quality | None:
+        """The worst over its prompts and rounds, against its fixed reference if it has one."""
+        return Quality.worst(result.quality for result in self.done)
+
+    @cached_property
+    def own_quality(self) -> Quality | None:
+        return Quality.worst(result.own_quality for result in self.done)
+
     @property
     def psnr_db(self) -> float | None:
-        return min(self.values(lambda r: (r.fidelity or {}).get("psnr_db")), default=None)
+        return self.quality.psnr_db if self.quality else None
+
+    @property
+    def perceptual(self) -> float | None:
+        return self.quality.perceptual if self.quality else None
 
     def over(self, other: Group, stage: str = "total", **options: float) -> Ratio | None:
         """How many times as fast as `other` this is."""
@@ -101,9 +134,9 @@ class Group:
     @property
     def warnings(self) -> list[str]:
         found = [text for member in self.members for text in member.result.warnings]
-        medians = self.values(lambda result: result.median_ms("total"))
-        if medians and max(medians) > min(medians) * (1 + MAX_ROUND_SPREAD):
-            found.append(f"Unstable: its rounds differ by over {MAX_ROUND_SPREAD:.0%}.")
+        logs = [math.log(ms) for ms in self.values(lambda result: result.median_ms("total"))]
+        if len(logs) > 1 and statistics.stdev(logs) > MAX_ROUND_VARIATION:
+            found.append(f"Unstable: its rounds vary by over {MAX_ROUND_VARIATION:.0%}.")
         return list(dict.fromkeys(found))
 
 
@@ -144,11 +177,18 @@ def pareto_front(peers: Sequence[Group]) -> list[Group]:
     return front
 
 
+def _spelt(value: Any) -> str:
+    """As a fixed reference spells a setting."""
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "default" if value in (None, "", [], ()) else str(value)
+
+
 def _choose_baselines(peers: Sequence[Group]) -> None:
     """`diffusers`, or else the first with nothing lossy; from the same sweep if it has one."""
 
-    def rank(group: Group) -> tuple[bool, bool]:
-        return bool(group.lossy), group.config["engine"] != "diffusers"
+    def rank(group: Group) -> tuple[bool, bool, bool]:
+        return group.unlike_reference, bool(group.lossy), group.config["engine"] != "diffusers"
 
     best = min(peers, key=rank)
     own: dict[str, Group] = {}

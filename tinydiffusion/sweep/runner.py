@@ -11,7 +11,6 @@ from pathlib import Path
 from rich.console import Console
 
 from tinydiffusion.analysis.groups import Group, Stored, gather
-from tinydiffusion.analysis.report.page import write_report
 from tinydiffusion.analysis.rows import csv_row, merge_csv
 from tinydiffusion.analysis.table import print_table
 from tinydiffusion.errors import UsageError
@@ -21,8 +20,9 @@ from tinydiffusion.sweep import gpus as cards
 from tinydiffusion.sweep.display import Display
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
 from tinydiffusion.sweep.process import LOG, Ending, record_failure, run_cell
+from tinydiffusion.sweep.reporting import REPORT, write_sweep_report
 from tinydiffusion.sweep.tracking.store import Store, table_link
-from tinydiffusion.sweep.tracking.tracker import REPORT, UNDELIVERED, Tracker
+from tinydiffusion.sweep.tracking.tracker import UNDELIVERED, Tracker
 
 # Returns why a cell might be left without a result.
 Launcher = Callable[[Sequence[Path]], str]
@@ -168,6 +168,6 @@ def _run(
 
 def _write_report(ledger: Ledger) -> None:
     try:
-        write_report(ledger.groups(), f"Sweep {ledger.sweep.path.name}", ledger.sweep.path / REPORT)
+        write_sweep_report(ledger.sweep, ledger.groups())
     except OSError as error:
         ledger.console.print(f"warning: The report could not be written: {error.strerror}.")
