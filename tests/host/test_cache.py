@@ -1,10 +1,12 @@
+import os
 import shutil
 import threading
 import time
 
 import pytest
 
-from tinydiffusion.host.cache import Cache, NotCached
+from tinydiffusion.files import read_json, write_json
+from tinydiffusion.host.cache import LARGE_BYTES, Cache, NotCached
 
 
 def build(folder):
@@ -74,3 +76,46 @@ def test_a_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     time.sleep(0.02)
     a.write_bytes(bytes(2**24) + b"x")
     assert cache.fingerprint([a]) != before
+
+
+def zeros_in_the_middle(file):
+    """As a bad copy does, but with the size and the modification time kept."""
+    before = file.stat()
+    time.sleep(0.02)  # file dates move in ticks
+    with file.open("r+b") as stream:
+        stream.seek(before.st_size // 2)
+        stream.write(bytes(10))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("size", [100, LARGE_BYTES + 1])
+def test_damage_that_keeps_the_size_is_rebuilt(tmp_path, size):
+    def weights(folder):
+        (folder / "weights").write_bytes(b"w" * size)
+
+    file = get(tmp_path, weights)[1].path / "weights"
+    assert get(tmp_path, weights)[0].built == []
+    zeros_in_the_middle(file)
+    with pytest.raises(NotCached):
+        Cache(tmp_path).get("onnx", "unet", {}, weights)
+    assert "weights had changed" in get(tmp_path, weights)[0].repairs[0]
+    assert b"\0" not in file.read_bytes()
+
+
+def test_a_warm_cache_reads_no_large_file(tmp_path, monkeypatch):
+    def weights(folder):
+        (folder / "weights").write_bytes(bytes(LARGE_BYTES + 1))
+
+    get(tmp_path, weights)
+    monkeypatch.setattr("zlib.crc32", lambda *_: pytest.fail("the file was read"))
+    assert get(tmp_path, weights)[0].built == []
+
+
+def test_an_entry_without_checksums_loads_and_gains_them(tmp_path):
+    path = get(tmp_path)[1].path
+    manifest = read_json(path / "manifest.json")
+    del manifest["crc32"]
+    write_json(path / "manifest.json", manifest)
+    assert get(tmp_path)[0].built == []
+    zeros_in_the_middle(path / "weights")
+    assert get(tmp_path)[0].built == ["onnx/unet"]

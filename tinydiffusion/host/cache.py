@@ -6,6 +6,7 @@ import gc
 import hashlib
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,11 +14,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from tinydiffusion.files import digest, read_json, write_json
+from tinydiffusion.host.cache_usage import Usage, mark_used, read_usage, take_lease, write_usage
 
 MANIFEST = "manifest.json"
+DRAFT = ".draft"
+LARGE_BYTES = 2**24  # a larger file is read again only when its dates change
 Builder = Callable[[Path], dict[str, Any] | None]
 
 
@@ -41,23 +45,38 @@ class Cache:
     used: dict[Path, Entry] = field(default_factory=dict)
     built: list[str] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
+    user: tuple[str, str] | None = None  # the model and the engine, for `tinydiffusion cache`
+    _lease: BaseFileLock | None = field(default=None, init=False, repr=False, compare=False)
+
+    def use_for(self, model: str, engine: str) -> None:
+        """The first call counts: a reference or a refiner is loaded on behalf of that cell."""
+        self.user = self.user or (model, engine)
 
     def get(self, kind: str, name: str, key: dict[str, Any], build: Builder) -> Entry:
         """The entry for `key`; `build` fills an empty folder when there is no whole one."""
         path = self.root / kind / f"{name}-{digest(key)}"
-        if _damage(path):
+        self._lease = self._lease or take_lease(self.root)
+        mark_used(path)
+        usage = read_usage(path)
+        if find_damage(path, usage):
             if not self.may_build:
                 raise NotCached(f"{kind}/{name}")
             path.parent.mkdir(parents=True, exist_ok=True)
             self.on_wait(f"{kind}/{name}")
             with FileLock(f"{path}.lock"):
-                if damage := _damage(path):  # unless another process built it while we waited
+                usage = read_usage(path)  # another process may have built it while we waited
+                if damage := find_damage(path, usage):
                     if path.exists():
                         self.repairs.append(f"Rebuilt {kind}/{name} in the cache: {damage}.")
                     self.on_build(f"{kind}/{name}")
-                    _fill(path, key, build)
+                    _fill(path, key, build, usage)
+                    mark_used(path)
                     self.built.append(f"{kind}/{name}")
             self.on_wait("")
+        if self.user:
+            models, engines = {*usage.models, self.user[0]}, {*usage.engines, self.user[1]}
+            usage = usage._replace(models=sorted(models), engines=sorted(engines))
+        write_usage(path, usage)
         manifest = read_json(path / MANIFEST)
         self.used[path] = Entry(path, manifest["seconds"], manifest["info"])
         return self.used[path]
@@ -75,9 +94,10 @@ class Cache:
         stat = file.stat()
         identity = [str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
         memo = self.root / "hashes" / digest(identity)
-        large = stat.st_size > 2**24
-        if large and memo.exists():
-            return str(read_json(memo))
+        large = stat.st_size > LARGE_BYTES
+        if large:
+            with suppress(OSError, ValueError):
+                return str(read_json(memo))
         with file.open("rb") as stream:
             value = hashlib.file_digest(stream, "sha256").hexdigest()
         if large:
@@ -98,21 +118,49 @@ def versions(*distributions: str) -> dict[str, str]:
     return found
 
 
-def _damage(path: Path) -> str | None:
+def find_damage(path: Path, usage: Usage) -> str | None:
+    """What is wrong with an entry. The large files that it reads are noted in `usage.checked`."""
     try:
-        sizes = read_json(path / MANIFEST)["files"]
-    except (OSError, ValueError, KeyError):
+        manifest = read_json(path / MANIFEST)
+        sizes, sums = dict(manifest["files"]), dict(manifest.get("crc32", {}))
+        Entry(path, float(manifest["seconds"]), dict(manifest["info"]))
+    except (OSError, ValueError, KeyError, TypeError):
         return f"{MANIFEST} was missing or unreadable"
     for name, size in sizes.items():
         if not (path / name).is_file():
             return f"{name} was missing"
         if (found := (path / name).stat().st_size) != size:
             return f"{name} had {found} bytes instead of {size}"
+    for name, expected in sums.items():
+        known = usage.checked.get(name) == [*_identity(path / name), expected]
+        if not known and _checksum(path, name, usage) != expected:
+            return f"{name} had changed since it was built"
+    if "crc32" not in manifest:  # from before there were checksums: guard it from now on
+        with suppress(OSError):
+            (path / MANIFEST).touch()  # fails in a read-only cache, before gigabytes are read
+            sums = {name: _checksum(path, name, usage) for name in sizes}
+            write_json(path / MANIFEST, manifest | {"crc32": sums})
     return None
 
 
-def _fill(path: Path, key: dict[str, Any], build: Builder) -> None:
-    draft = path.with_name(f"{path.name}.draft")
+def _identity(file: Path) -> list[int]:
+    """Any write changes the ctime, even one that puts the mtime back."""
+    stat = file.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def _checksum(folder: Path, name: str, usage: Usage) -> int:
+    identity, crc = _identity(folder / name), 0
+    with (folder / name).open("rb") as stream:
+        while block := stream.read(2**20):
+            crc = zlib.crc32(block, crc)
+    if identity[0] > LARGE_BYTES:
+        usage.checked[name] = [*identity, crc]
+    return crc
+
+
+def _fill(path: Path, key: dict[str, Any], build: Builder, usage: Usage) -> None:
+    draft = path.with_name(path.name + DRAFT)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
@@ -124,7 +172,10 @@ def _fill(path: Path, key: dict[str, Any], build: Builder) -> None:
             for file in draft.rglob("*")
             if file.is_file() and file.suffix != ".lock"
         }
-        write_json(draft / MANIFEST, {"key": key, "seconds": seconds, "info": info, "files": files})
+        usage.checked.clear()
+        sums = {name: _checksum(draft, name, usage) for name in files}
+        manifest = {"key": key, "seconds": seconds, "info": info, "files": files, "crc32": sums}
+        write_json(draft / MANIFEST, manifest)
         shutil.rmtree(path, ignore_errors=True)
         draft.rename(path)
     finally:

@@ -1,0 +1,124 @@
+"""Lists a cache's entries and removes them, safely beside commands that are using it."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from tinydiffusion.host.cache import DRAFT, MANIFEST, find_damage
+from tinydiffusion.host.cache_usage import Usage, gate, leased_since, read_usage, usage_file
+
+# Only what we named is ever removed, in case `cache_dir` is a folder with other things in it.
+_OURS = re.compile(rf".+-[0-9a-f]{{16}}({re.escape(DRAFT)})?")
+
+
+class Listed(NamedTuple):
+    path: Path
+    size_bytes: int
+    last_used: float
+    models: list[str]
+    engines: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
+
+    @property
+    def unfinished(self) -> bool:
+        """A build that is running, or one that was killed."""
+        return self.path.name.endswith(DRAFT)
+
+
+def list_entries(root: Path) -> list[Listed]:
+    """The least recently used first."""
+    found = []
+    for path in root.glob("*/*"):
+        if not _OURS.fullmatch(path.name) or path.is_symlink() or not path.is_dir():
+            continue
+        if path.name.endswith(DRAFT) or (path / MANIFEST).exists() or usage_file(path).exists():
+            with suppress(FileNotFoundError):  # another command has just removed or finished it
+                usage = read_usage(path)
+                found.append(
+                    Listed(path, _size(path), _last_used(path), usage.models, usage.engines)
+                )
+    return sorted(found, key=lambda entry: (entry.last_used, entry.name))
+
+
+def prune(
+    root: Path, older_than_s: float | None, max_bytes: float | None, dry_run: bool = False
+) -> tuple[list[Listed], list[Listed]]:
+    """Returns the entries that went, and those that should have but are in use.
+
+    What killed builds left always goes.
+    """
+    entries = sorted(list_entries(root), key=lambda entry: not entry.unfinished)
+    total_bytes = sum(entry.size_bytes for entry in entries)
+    removed, in_use = [], []
+    for entry in entries:
+        old = older_than_s is not None and time.time() - entry.last_used > older_than_s
+        over = max_bytes is not None and total_bytes > max_bytes
+        if not (entry.unfinished or old or over):
+            continue
+        if remove(entry, dry_run):
+            removed.append(entry)
+            total_bytes -= entry.size_bytes
+        else:
+            in_use.append(entry)
+    return removed, in_use
+
+
+def remove(entry: Listed, dry_run: bool = False) -> bool:
+    """False if a running command uses the entry or is building it."""
+    root = entry.path.parent.parent
+    whole = entry.path.with_name(entry.path.name.removesuffix(DRAFT))
+    draft = whole.with_name(whole.name + DRAFT)
+    with _unless_building(whole) as free:
+        if not free or dry_run or not entry.path.exists():
+            return free and (entry.unfinished or not _in_use(whole))
+        if not entry.unfinished:
+            shutil.rmtree(draft, ignore_errors=True)
+            with gate(root):
+                if _last_used(whole) >= leased_since(root):
+                    return False
+                whole.rename(draft)  # deleting gigabytes is slow, and the gate must open again
+                usage_file(whole).unlink(missing_ok=True)
+        shutil.rmtree(draft)
+    return True
+
+
+def verify(entry: Listed) -> str | None:
+    """Reads every byte, whatever the files' dates say. Returns what is wrong."""
+    return find_damage(entry.path, Usage([], [], {}))
+
+
+@contextmanager
+def _unless_building(entry: Path) -> Iterator[bool]:
+    try:
+        lock = FileLock(f"{entry}.lock").acquire(timeout=0)
+    except Timeout:
+        yield False
+    else:
+        with lock:
+            yield True
+
+
+def _in_use(entry: Path) -> bool:
+    root = entry.parent.parent
+    with gate(root):
+        return entry.exists() and _last_used(entry) >= leased_since(root)
+
+
+def _last_used(entry: Path) -> float:
+    noted = usage_file(entry)
+    return (noted if noted.exists() else entry).stat().st_mtime
+
+
+def _size(folder: Path) -> int:
+    return sum(file.lstat().st_size for file in folder.rglob("*") if not file.is_dir())
