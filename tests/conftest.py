@@ -29,6 +29,26 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[share] or os.sched_getaffinity(0))
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--last-skipped",
+        action="store_true",
+        help="run only what the last run skipped, as after installing more extras",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--last-skipped"):
+        skipped = set(config.cache.get("tinydiffusion/skipped", []))  # tests, and whole files
+        items[:] = [item for item in items if {item.nodeid, item.nodeid.split("::")[0]} & skipped]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache") and not hasattr(config, "workerinput"):
+        skipped = [report.nodeid for report in terminalreporter.stats.get("skipped", [])]
+        config.cache.set("tinydiffusion/skipped", skipped)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not nvidia.has_cards():
         pytest.skip("needs an NVIDIA GPU")
@@ -40,6 +60,7 @@ def pytest_runtest_setup(item):
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
 
 
 @pytest.fixture(scope="session")

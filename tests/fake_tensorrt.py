@@ -1,7 +1,8 @@
 """TensorRT's execution half without a GPU. Plans are built by the real TensorRT-RTX.
 
-Every call must fit a signature of the real bindings, and a context computes from the addresses
-that were bound, so a wrong binding gives a wrong picture.
+A fake context runs the stage's torch module, and never the plan: it shows nothing about what a plan
+computes. It reads and writes the addresses that were bound, so a wrong binding gives a wrong image,
+and every call must fit a signature of the real bindings.
 """
 
 import ast

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tinydiffusion.cli.main import SUBCOMMANDS
@@ -21,11 +23,25 @@ from tinydiffusion.result import Result
 TESTS = Path(__file__).parent
 CONF = TESTS / "conf"
 QUICK = ("steps=3", "warmup=0", "runs=1")
+# The engines whose runtime is in neither the `cpu` nor the `dev` extra.
+OPTIONAL = {
+    "openvino": "openvino",
+    "coreml": "coremltools",
+    "trt_rtx": "tensorrt_rtx_bindings",
+    "trt_double": "tensorrt_rtx_bindings",
+}
 
 
 def cells(*words, multirun=True):
     with planned(words, multirun, CONF) as plan:
         return plan.cells
+
+
+def skip_without_runtime(cell):
+    """It does not ask the engine's probe, so a probe that breaks fails its tests."""
+    for name in (cell.engine, *map(str, cell.options.values())):  # `mixed` names engines
+        if name in OPTIONAL and not find_spec(OPTIONAL[name]):
+            pytest.skip(f"engine={name} needs {OPTIONAL[name]}")
 
 
 def wait_for(condition):
@@ -52,7 +68,9 @@ class Bench:
         self.count += 1
         self.folder = self.root / f"cell-{self.count}"
         self.folder.mkdir()
-        self.cell(*words).save(self.folder)
+        cell = self.cell(*words)
+        skip_without_runtime(cell)
+        cell.save(self.folder)
         return self.folder
 
     def run(self, *words):
@@ -69,6 +87,7 @@ class Bench:
 
     def model(self, *words):
         cell = self.cell(*words)
+        skip_without_runtime(cell)
         cell = engine_class(cell.engine_class).resolve(cell, exporting=True)
         return Model(cell, Cache(self.cache, may_build=True))
 

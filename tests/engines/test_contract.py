@@ -1,5 +1,8 @@
 """What every engine owes, whatever it runs on."""
 
+import os
+import shutil
+
 import pytest
 import torch
 
@@ -13,7 +16,15 @@ from tinydiffusion.sweep.process import run_cell
 from helpers import edit_json
 
 gpu, mac, slow = pytest.mark.gpu, pytest.mark.mac, pytest.mark.slow
-ON_CPU = ["torch", "diffusers", "ort", "openvino", "trt_double", "fused"]
+CLASSES_OF = {name: engine_class(file["_target_"]) for name, file in bundled_engines().items()}
+# A new bundled engine joins by itself. These have tests of their own, or too slow a start for all.
+APART = ("optimum", "coreml", "mixed", "compile")
+# `trt_double` checks how plans are built and bound. Its images come from the torch modules.
+ON_CPU = [
+    *(name for name, cls in CLASSES_OF.items() if "cpu" in cls.providers and name not in APART),
+    "trt_double",
+]
+BESIDE_TORCH = [name for name in ON_CPU if name != "torch"]
 EVERYWHERE = [
     *(f"engine={name}" for name in ON_CPU),
     pytest.param("engine=compile", marks=slow),
@@ -23,11 +34,12 @@ EVERYWHERE = [
     "engine=trt_double engine.cuda_graphs=false",
     *(
         pytest.param(f"engine={name} provider=cuda", marks=gpu)
-        for name in ("torch", "diffusers", "compile", "ort", "trt", "trt_rtx", "fused")
+        for name, cls in CLASSES_OF.items()
+        if "cuda" in cls.providers and name != "optimum"
     ),
     pytest.param("engine=torch provider=cuda engine.attention=triton", marks=gpu),
     pytest.param("engine=fused provider=cuda memory=low", marks=gpu),
-    pytest.param("engine=ort provider=cuda engine.cuda_graphs=true", marks=gpu),
+    pytest.param("engine=ort provider=cuda engine.cuda_graphs=false", marks=gpu),
     pytest.param("engine=ort provider=tensorrt", marks=gpu),
     pytest.param("engine=torch provider=mps", marks=mac),
     pytest.param("engine=coreml provider=gpu", marks=mac),
@@ -35,18 +47,28 @@ EVERYWHERE = [
 ]
 
 
+def need_compiler():
+    if not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        pytest.skip("needs a C++ compiler")
+
+
 @pytest.fixture
 def ok(bench, request):
-    """Runs a cell, and skips where the engine's own probe says that it cannot run."""
+    """Runs a cell. It skips only for want of a package: any other refusal is a failure."""
 
     def run(*words):
         cell = bench.cell(*words)
         if cell.engine == "trt_double":
             request.getfixturevalue("cuda")
-        try:
-            engine_class(cell.engine_class).resolve(cell)
-        except Unsupported as error:
-            pytest.skip(str(error))
+        if cell.engine == "compile":
+            need_compiler()
+        if cell.provider != "cpu":
+            try:
+                engine_class(cell.engine_class).resolve(cell)
+            except Unsupported as error:
+                if " extra" not in str(error):  # a package that is not installed
+                    raise
+                pytest.skip(str(error))
         return bench.ok(*words)
 
     return run
@@ -80,7 +102,7 @@ def test_contract(bench, ok, tmp_path, case):
 @pytest.mark.parametrize("scheduler", CLASSES)
 @pytest.mark.parametrize(
     "engine",
-    ["torch", *(pytest.param(e, marks=slow) for e in (*ON_CPU[2:], "compile"))],
+    ["torch", *(pytest.param(e, marks=slow) for e in (*BESIDE_TORCH, "compile"))],
 )
 def test_every_scheduler_matches_the_stock_pipeline(ok, engine, scheduler):
     assert ok(f"engine={engine}", f"scheduler={scheduler}", "steps=6").fidelity["psnr_db"] >= 50
@@ -94,7 +116,7 @@ def test_every_scheduler_matches_the_stock_pipeline(ok, engine, scheduler):
         "height=72 width=104 batch_size=2 negative_prompt=red",
     ],
 )
-@pytest.mark.parametrize("engine", ["torch", *(pytest.param(e, marks=slow) for e in ON_CPU[1:])])
+@pytest.mark.parametrize("engine", ["torch", *(pytest.param(e, marks=slow) for e in BESIDE_TORCH)])
 def test_batches_guidance_and_odd_sizes(ok, engine, work):
     result = ok(f"engine={engine}", *work.split())
     assert result.fidelity["psnr_db"] >= 50
@@ -130,10 +152,10 @@ def test_int8_reports_its_fidelity(ok, engine):
 
 
 @pytest.mark.parametrize("engine", ["torch", "diffusers"])
-def test_attention_that_overflows_fp16_stays_in_fp32(bench, overflowing, engine):
+def test_attention_that_overflows_fp16_needs_no_casts_in_torch(bench, overflowing, engine):
     words = (f"engine={engine}", f"weights={overflowing}", "precision=fp16", "verify=false")
-    result = bench.ok(*words, "engine.attention=plain")
-    assert result.runtime["fp32_parts"] == ["unet.attention"]
+    for attention in ("sdpa", "plain"):  # one sums in fp32, and diffusers upcasts the other
+        assert bench.ok(*words, f"engine.attention={attention}").runtime["fp32_parts"] == []
     edit_json(overflowing / "unet/config.json", upcast_attention=False)
     assert "NaN" in bench.run(*words, "engine.attention=plain").error
 
@@ -194,10 +216,8 @@ def test_compile_over_two_sizes_never_compiles_in_a_timed_run(bench):
 
 def test_compile_matches_eager_and_refuses_to_compile_after_loading(bench):
     model, engine = bench.engine("engine=compile")
-    try:
-        engine.resolve(model.cell)
-    except Unsupported as error:
-        pytest.skip(str(error))
+    need_compiler()
+    engine.resolve(model.cell)
     stage = model.stages["clip"]
     engine.build({"clip": stage})
     call, ids = engine.load({"clip": stage})["clip"], stage.inputs[0].zeros() + 7

@@ -12,7 +12,7 @@ from rich.text import Text
 from tinydiffusion.cell import Cell
 from tinydiffusion.cli.parser import Parser
 from tinydiffusion.config.plan import planned
-from tinydiffusion.engines.base import bundled_engines, engine_class
+from tinydiffusion.engines.base import bundled_engines, engine_class, engine_libraries
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import scrub
 from tinydiffusion.host.machine import describe_machine
@@ -35,7 +35,7 @@ def main(words: Sequence[str]) -> int:
         cells = plan.cells
 
     console = plain_console()
-    machine = describe_machine(None)
+    machine = describe_machine(None, libraries=engine_libraries(*cells))
     console.print(f"{machine['cpu']}, {machine['ram_mb']:,} MB, {machine['os']}")
     console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
     broken, previous = False, None

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from tinydiffusion.pipeline.loop import Pipeline
 
 Stages = Mapping[str, Stage]
+# torch's exporters and its compiler, and TensorRT's logger, keep their state for the whole process.
+BUILDING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,9 @@ class Engine(ABC):
     memory_modes: ClassVar[tuple[str, ...]] = ("normal",)
     # The keys of the engine's YAML file, each with its type or its choices.
     options: ClassVar[dict[str, type | OrAuto | tuple[str, ...]]] = {}
+    libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose versions a result records
+    # `tune` tries low numbers first, in case its budget runs out: quick builds that often win.
+    tune_order: ClassVar[int] = 0
 
     def __init__(self, cell: Cell, cache: Cache) -> None:
         self.cell = cell  # resolved: nothing in it is `auto`
@@ -68,8 +74,11 @@ class Engine(ABC):
     @classmethod
     def probe_export(cls, cell: Cell) -> None:
         """The same for `export`, which may need no device. The neutral export needs nothing."""
-        if cell.precision == "int8":
-            cls.probe(cell)
+        if cell.precision in ("int8", "int16"):
+            raise Unsupported(
+                f"engine={cell.engine} exports plain ONNX, which would not be {cell.precision}. "
+                "Export in fp32 or fp16, or in int8 with engine=ort or openvino."
+            )
 
     @classmethod
     def resolve(cls, cell: Cell, exporting: bool = False) -> Cell:
@@ -120,6 +129,13 @@ class Engine(ABC):
     def automatic(cls, exporting: bool) -> list[str]:
         """What `provider=auto` tries, in order. An export must not depend on this machine's GPU."""
         return ["cpu"] if exporting and "cpu" in cls.providers else list(cls.providers)
+
+    def note_parts(self, precision: str, parts: Iterable[str]) -> None:
+        """Records in `runtime` what runs in `precision` though the cell asks for another."""
+        for part in parts:
+            noted = self.runtime.setdefault(f"{precision}_parts", [])
+            if part not in noted:
+                noted.append(part)
 
     def export(self, model: Model, folder: Path) -> None:
         """Writes what can be deployed. By default that is the neutral ONNX pipeline."""
@@ -175,6 +191,27 @@ def bundled_engines() -> dict[str, dict[str, Any]]:
 
     files = sorted((CONF / "engine").glob("*.yaml"))
     return {file.stem: yaml.safe_load(file.read_text(encoding="utf-8")) for file in files}
+
+
+def stage_engines() -> list[str]:
+    """The bundled engines that `mixed` can give a stage to, in the order that `tune` tries them."""
+    order = {}
+    for name, options in bundled_engines().items():
+        if name != "mixed":
+            engine = engine_class(options["_target_"])
+            if issubclass(engine, StageEngine):
+                order[name] = engine.tune_order
+    return sorted(order, key=order.__getitem__)
+
+
+def engine_libraries(*cells: Cell) -> list[str]:
+    """The libraries of every bundled engine, and of these cells' engines."""
+    paths = [options["_target_"] for options in bundled_engines().values()]
+    libraries: list[str] = []
+    for path in [*paths, *(cell.engine_class for cell in cells)]:
+        with suppress(ImportError, AttributeError):  # running that cell reports it
+            libraries += engine_class(path).libraries
+    return list(dict.fromkeys(libraries))
 
 
 def engines_that_run(cell: Cell) -> list[str]:

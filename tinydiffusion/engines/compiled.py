@@ -21,6 +21,7 @@ from tinydiffusion.models.stage import Stage, StageCall
 class Compiled(Eager):
     memory_modes = ("normal",)
     options: ClassVar = Eager.options | {"cuda_graphs": bool}
+    tune_order = 70
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
@@ -38,6 +39,7 @@ class Compiled(Eager):
 
     def build(self, stages: Stages) -> None:
         """The entry is Inductor's own cache. `load` traces again, but finds its kernels there."""
+        super().build(stages)
         key = {
             "stages": [[s.fingerprint, s.precision, s.sizes] for s in stages.values()],
             "options": self.cell.options,

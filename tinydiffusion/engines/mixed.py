@@ -6,19 +6,25 @@ from dataclasses import replace
 from typing import ClassVar
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import StageEngine, Stages, bundled_engines, engine_class
+from tinydiffusion.engines.base import (
+    StageEngine,
+    Stages,
+    bundled_engines,
+    engine_class,
+    stage_engines,
+)
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import Cache
 from tinydiffusion.host.devices import TORCH_PROVIDERS
 from tinydiffusion.models.stage import Stage, StageCall
 
-_ENGINES = ("torch", "compile", "fused", "ort", "openvino", "trt", "trt_rtx", "coreml")
+_ENGINES = tuple(stage_engines())
 _ROLES = ("clip", "unet", "vae")
 
 
 class Mixed(StageEngine):
     providers = TORCH_PROVIDERS
-    precisions = ("fp32", "fp16", "bf16", "int8")
+    precisions = ("fp32", "fp16", "bf16", "int16", "int8")
     options: ClassVar = {**dict.fromkeys(_ROLES, _ENGINES), "keep_freed_memory": bool}
 
     def __init__(self, cell: Cell, cache: Cache) -> None:
@@ -33,8 +39,12 @@ class Mixed(StageEngine):
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
-        for role in _ROLES:
-            own = _own_cell(cell, role)
+        owns = [_own_cell(cell, role) for role in _ROLES]
+        if all(own.precision != cell.precision for own in owns):
+            raise Unsupported(
+                f"None of these engines has precision={cell.precision}. Add engine.unet=fused."
+            )
+        for own in owns:
             engine = engine_class(own.engine_class)
             engine.resolve(own)
             if engine.providers[cell.provider] != cls.providers[cell.provider]:
@@ -42,9 +52,12 @@ class Mixed(StageEngine):
 
     def build(self, stages: Stages) -> None:
         for name, part in self.parts.items():
-            part.build(self._share(name, stages))
-            whole = part.runtime.get("fp32_parts", [])
-            self.runtime["fp32_parts"] = [*self.runtime.get("fp32_parts", []), *whole]
+            share = self._share(name, stages)
+            part.build(share)
+            if part.cell.precision != self.cell.precision:
+                self.note_parts("fp32", [s.shares or s.name for s in share.values()])
+            for precision in ("fp32", "bf16"):
+                self.note_parts(precision, part.runtime.get(f"{precision}_parts", []))
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
         shares = {name: self._share(name, stages) for name in self.parts}
@@ -66,8 +79,14 @@ def _role(stage: Stage) -> str:
 
 
 def _own_cell(cell: Cell, role: str) -> Cell:
-    """That engine with its default options. Only the denoiser is ever quantised."""
+    """That engine with its default options, and the cell's `keep_freed_memory`."""
     options = bundled_engines()[cell.options[role]]
-    precision = "fp32" if cell.precision == "int8" and role != "unet" else cell.precision
     name, target = options.pop("name"), options.pop("_target_")
+    if "keep_freed_memory" in options:
+        options["keep_freed_memory"] = cell.options["keep_freed_memory"]
+    precision = cell.precision
+    if precision == "int8" and role != "unet":  # only the denoiser is ever calibrated
+        precision = "fp32"
+    if precision == "int16" and precision not in engine_class(target).precisions:
+        precision = "fp32"
     return replace(cell, engine=name, engine_class=target, options=options, precision=precision)

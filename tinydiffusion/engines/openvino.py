@@ -32,6 +32,8 @@ class OpenVino(StageEngine):
     providers: ClassVar = {"cpu": "cpu", "gpu": "cpu", "npu": "cpu"}
     precisions = ("fp32", "fp16", "bf16", "int8")
     options: ClassVar = {"calibration_prompts": int}
+    libraries = ("openvino", "nncf")
+    tune_order = 40
 
     events: list[Event] | None = None  # once it is set, what is loaded is profiled
 
@@ -72,8 +74,7 @@ class OpenVino(StageEngine):
     def build(self, stages: Stages) -> None:
         device = self.cell.provider.upper()
         self.runtime["device"] = self.core.get_property(device, "FULL_DEVICE_NAME")
-        if self.cell.precision == "fp16":
-            self.runtime["fp32_parts"] = [name for name, s in stages.items() if s.overflows]
+        self.note_parts("fp32", [name for name, stage in stages.items() if stage.overflows])
         self.blobs = {}
         for name, stage in stages.items():
             graph = self._graph(stage)

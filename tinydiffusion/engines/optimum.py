@@ -29,6 +29,7 @@ _ONLY_PLAIN = "engine=optimum runs SD 1.x and 2.x, text to image, with no add-on
 class Optimum(Engine):
     providers: ClassVar = {"cuda": "cuda", "cpu": "cpu"}
     precisions = ("fp32", "fp16")
+    libraries = ("optimum-onnx",)
 
     @classmethod
     def probe(cls, cell: Cell) -> None:

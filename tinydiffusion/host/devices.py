@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -36,6 +38,14 @@ def require_device(provider: str) -> None:
 def require_amd_gpu() -> None:
     if platform.system() == "Linux" and not any(Path("/dev", n).exists() for n in ("kfd", "dxg")):
         raise Unsupported("No AMD GPU was found: there is no /dev/kfd.")
+
+
+def free_gpu_memory() -> None:
+    """Hands back what torch has cached, such as after the reference run, for another library."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _torch_built_for(backend: str) -> bool:

@@ -8,6 +8,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,30 +20,12 @@ from tinydiffusion.host.nvidia import running_card
 from tinydiffusion.result import Machine
 from tinydiffusion.version import __version__
 
-LIBRARIES = (
-    "torch",
-    "diffusers",
-    "transformers",
-    "triton",
-    "xformers",
-    "numpy",
-    "onnx",
-    "onnxscript",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "onnxruntime-directml",
-    "onnxruntime-migraphx",
-    "onnxruntime-rocm",
-    "optimum-onnx",
-    "openvino",
-    "nncf",
-    "coremltools",
-    "tensorrt",
-    "tensorrt-rtx-cu13-libs",
-)
+LIBRARIES = ("torch", "diffusers", "transformers", "numpy")  # each engine names its own
 
 
-def describe_machine(label: str | None, device: str = "cpu") -> Machine:
+def describe_machine(
+    label: str | None, device: str = "cpu", libraries: Iterable[str] = ()
+) -> Machine:
     performance, efficiency = core_kinds()
     return {
         "id": machine_id(),
@@ -58,7 +41,7 @@ def describe_machine(label: str | None, device: str = "cpu") -> Machine:
         "versions": {
             "tinydiffusion": __version__,
             "python": platform.python_version(),
-            **versions(*LIBRARIES),
+            **versions(*LIBRARIES, *libraries),
         },
     }
 

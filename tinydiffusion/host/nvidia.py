@@ -66,6 +66,13 @@ def capabilities() -> set[tuple[int, int]]:
     return {(pair[0], pair[1]) for pair in found if pair}
 
 
+def has_bf16() -> bool:
+    """From Ampere on. It is asked of the GPU that torch computes on."""
+    import torch
+
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
 class Card:
     """Found by UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
 

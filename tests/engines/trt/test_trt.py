@@ -1,3 +1,5 @@
+"""Plans are really built. Where one "runs", the fake runs the torch module in its place."""
+
 import pytest
 
 from tinydiffusion.engines.trt import run as trt_run
@@ -32,7 +34,7 @@ def test_tensorrt_proper_makes_its_context_the_plain_way(bench, cuda, monkeypatc
     assert bench.ok("engine=trt_double").fidelity["psnr_db"] >= 50
 
 
-def test_one_dynamic_plan_serves_a_sweep(bench, cuda):
+def test_one_dynamic_plan_is_built_for_a_sweep_and_takes_its_shapes(bench, cuda):
     words = (
         "engine=trt_double",
         "engine.dynamic=true",
@@ -46,7 +48,7 @@ def test_one_dynamic_plan_serves_a_sweep(bench, cuda):
     assert "outside the dynamic profile" in bench.run(*words, "height=136").error
 
 
-def test_the_double_notices_a_wrong_binding(bench, cuda, monkeypatch):
+def test_the_fake_notices_a_wrong_binding(bench, cuda, monkeypatch):
     use_memory = trt_run.Runner.use_memory
 
     def rebind(runner, block):
@@ -58,7 +60,7 @@ def test_the_double_notices_a_wrong_binding(bench, cuda, monkeypatch):
     assert "unet stage" in bench.run("engine=trt_double").error
 
 
-def test_the_double_notices_a_wrong_call():
+def test_the_fake_notices_a_wrong_call():
     context = Held(object(), trt.IExecutionContext)
     with pytest.raises(AssertionError, match="fits no signature"):
         context.set_device_memory(1)
@@ -72,7 +74,7 @@ def test_an_unreadable_graph_is_a_clear_failure(tmp_path):
         build_plan(trt, tmp_path / "bad.onnx", {}, tmp_path / "timings", print, tmp_path)
 
 
-def test_rtx_refuses_a_card_that_it_has_no_target_for(bench, monkeypatch):
+def test_rtx_refuses_a_gpu_that_it_has_no_target_for(bench, monkeypatch):
     monkeypatch.setattr("tinydiffusion.engines.trt.engine.require_device", lambda provider: None)
     monkeypatch.setattr(nvidia, "capabilities", lambda: {(9, 0)})
     with pytest.raises(Unsupported, match="sm90"):

@@ -30,6 +30,8 @@ COMPUTE_UNITS = {"gpu": "CPU_AND_GPU", "cpu": "CPU_ONLY", "ane": "CPU_AND_NE", "
 class CoreMl(StageEngine):
     providers: ClassVar = dict.fromkeys(COMPUTE_UNITS, "cpu")
     precisions = ("fp32", "fp16")
+    libraries = ("coremltools",)
+    tune_order = 60
 
     @classmethod
     def automatic(cls, exporting: bool) -> list[str]:

@@ -7,14 +7,14 @@ symbolic shapes for even the miniature UNet; with fixed axes it needs an export 
 from __future__ import annotations
 
 import io
-import math
 import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
+from tinydiffusion.engines.attention import cast_attention
+from tinydiffusion.engines.base import BUILDING
 from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.models.stage import Stage
 
@@ -26,16 +26,23 @@ REVISION = 2  # raise it whenever this file changes what is written
 GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
 
 
-def export(stage: Stage, cache: Cache) -> Path:
-    """The stage's graph. Its weights lie beside it."""
+def export(stage: Stage, cache: Cache, attention: str = "fp32") -> Path:
+    """The stage's graph. Its weights lie beside it.
+
+    Where the stage overflows fp16, its attention is in the precision `attention`: fp32 or bf16.
+    """
     key = {
         "weights": stage.fingerprint,
         "precision": stage.precision,
         "revision": REVISION,
         **versions("torch", "diffusers", "transformers", "onnxscript"),
     }
-    write = _adopt if stage.onnx_file else _write
-    return cache.get("onnx", stage.shares or stage.name, key, partial(write, stage)).path / GRAPH
+    if stage.overflows and stage.precision == "fp16":
+        key["attention"] = attention
+    write = partial(_write, stage, key.get("attention"))
+    if stage.onnx_file:
+        write = partial(_adopt, stage)
+    return cache.get("onnx", stage.shares or stage.name, key, write).path / GRAPH
 
 
 def _adopt(stage: Stage, folder: Path) -> None:
@@ -50,7 +57,7 @@ def _adopt(stage: Stage, folder: Path) -> None:
     ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=1024)
 
 
-def _write(stage: Stage, folder: Path) -> None:
+def _write(stage: Stage, attention: Any, folder: Path) -> None:
     import onnx
     import onnx_ir as ir
     from onnx_ir.tensor_adapters import TorchTensor
@@ -59,6 +66,8 @@ def _write(stage: Stage, folder: Path) -> None:
     from tinydiffusion.engines.onnx.graph import narrow_doubles, symbolic_shape
 
     module = stage.load()
+    if attention:
+        cast_attention(module, attention)
     # Weights are attached afterwards. The exporter would copy them twice, a file for each.
     model = ir.from_proto(onnx.load_from_string(_trace(stage, module)))
     weights = module.state_dict()
@@ -83,40 +92,19 @@ def _write(stage: Stage, folder: Path) -> None:
     ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=1024)
 
 
-def _with_explicit_mask(attention: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
-    """The exporter's own causal mask is float32, which breaks a half-precision graph."""
-    if kwargs.pop("is_causal", False):
-        tokens = range(int(query.shape[-2]))
-        mask = [[-math.inf if key > row else 0.0 for key in tokens] for row in tokens]
-        kwargs["attn_mask"] = query.new_tensor(mask)
-    return attention(query, *args, **kwargs)
-
-
-def _rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
-    """Opset 20 has no such operator."""
-    wide = x.float()
-    scaled = (wide * (wide.square().mean(-1, keepdim=True) + (eps or 1e-6)).rsqrt()).to(x.dtype)
-    return scaled if weight is None else scaled * weight
-
-
-def _unflatten(x: Any, dim: int, sizes: Any) -> Any:
-    """The exporter's own fixes every other axis at its traced length."""
-    dim %= x.ndim
-    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
-
-
 def _trace(stage: Stage, module: torch.nn.Module) -> bytes:
     import torch
+
+    from tinydiffusion.engines.onnx.operators import Exportable
 
     sizes = {"batch": 2, **stage.axes_at(*stage.traced_size)}
     ports = [replace(port, shape=port.shape_at(sizes)) for port in stage.inputs]
     graph: Any = io.BytesIO()
-    functional, name = torch.nn.functional, "scaled_dot_product_attention"
+
     with (
+        BUILDING,
         warnings.catch_warnings(action="ignore"),  # of branches on shapes
-        patch.object(functional, name, partial(_with_explicit_mask, getattr(functional, name))),
-        patch.object(functional, "rms_norm", _rms_norm),
-        patch.object(torch.Tensor, "unflatten", _unflatten),
+        Exportable(),
         torch.no_grad(),
     ):
         torch.onnx.export(

@@ -48,12 +48,19 @@ class Ort(StageEngine):
         "tunable_ops": bool,
         "calibration_prompts": int,
     }
+    libraries = ("onnx", "onnxscript", *ort_providers.WHEELS)
+    tune_order = 50
 
     traces: Path | None = None  # while it is set, new sessions are profiled
 
     @classmethod
     def automatic(cls, exporting: bool) -> list[str]:
         return ["cpu"] if exporting else ["cuda", "cpu"]
+
+    @classmethod
+    def probe_export(cls, cell: Cell) -> None:
+        if cell.precision == "int8":
+            cls.probe(cell)
 
     @classmethod
     def probe(cls, cell: Cell) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import install, require
+from tinydiffusion.engines.onnx.tensorrt import timing_folder
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import versions
 from tinydiffusion.host.devices import require_amd_gpu, require_device
@@ -103,13 +104,6 @@ def provider_list(
 
 def uses_cuda_graphs(cell: Cell) -> bool:
     return cell.provider in ("cuda", "tensorrt") and bool(cell.options.get("cuda_graphs"))
-
-
-def timing_folder(cell: Cell) -> Path:
-    """TensorRT's kernel timings, which shorten every later build."""
-    folder = Path(cell.cache_dir) / "timings"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def check_session(session: Any, provider: str) -> None:

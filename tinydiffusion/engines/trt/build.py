@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tinydiffusion.engines.base import BUILDING
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import publish
+from tinydiffusion.host.devices import free_gpu_memory
 
 PLAN = "model.plan"
 Profile = dict[str, list[tuple[int, ...]]]  # each input's smallest, tuned and largest shape
@@ -17,7 +21,17 @@ Profile = dict[str, list[tuple[int, ...]]]  # each input's smallest, tuned and l
 @functools.cache
 def logger(trt: Any) -> Any:
     """TensorRT keeps the first logger that it sees for the life of the process."""
-    return trt.Logger(trt.Logger.WARNING)
+
+    class Logger(trt.ILogger):
+        scratch_bytes: int | None = None  # without a GPU, only the builder's log tells
+
+        def log(self, severity: Any, message: str) -> None:
+            if found := re.search(r"Total Activation Memory: (\d+)", message):
+                self.scratch_bytes = int(found[1])
+            if int(severity) <= int(trt.ILogger.WARNING):
+                print(f"[TensorRT] {severity.name}: {message}", file=sys.stderr)
+
+    return Logger()
 
 
 def checked(outcome: Any, action: str) -> Any:
@@ -52,11 +66,20 @@ def build_plan(
     checked(config.add_optimization_profile(shapes) >= 0, "take the shape profile")
 
     known = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
-    if known is None or not config.set_timing_cache(known, False):  # damaged, or another card's
+    if known is None or not config.set_timing_cache(known, False):  # damaged, or another GPU's
         known = config.create_timing_cache(b"")
         config.set_timing_cache(known, False)
-    plan = checked(builder.build_serialized_network(network, config), f"build {graph.parent.name}")
+    free_gpu_memory()  # the builder skips the kernels that it has no room to try
+    with BUILDING:
+        logger(trt).scratch_bytes = None
+        plan = builder.build_serialized_network(network, config)
+        scratch_bytes = logger(trt).scratch_bytes
+    checked(plan, f"build {graph.parent.name}")
     (folder / PLAN).write_bytes(plan)
     if (learned := known.serialize() if known is not None else None) is not None:
         publish(timings, bytes(learned))
-    return {"size_mb": plan.nbytes / 2**20, "tf32": config.get_flag(trt.BuilderFlag.TF32)}
+    return {
+        "size_mb": plan.nbytes / 2**20,
+        "scratch_mb": None if scratch_bytes is None else scratch_bytes / 2**20,
+        "tf32": config.get_flag(trt.BuilderFlag.TF32),
+    }

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import StageEngine, Stages, install
-from tinydiffusion.engines.onnx.export import export
-from tinydiffusion.engines.ort.providers import timing_folder
+from tinydiffusion.engines.onnx.tensorrt import timing_folder, typed_graph
 from tinydiffusion.engines.trt.build import PLAN, Profile, build_plan
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import digest
@@ -25,6 +24,7 @@ from tinydiffusion.models.weights.onnx_pipeline import write_tokenizer_and_sched
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
 
+REVISION = 2  # raise it whenever a plan, or what is noted about it, changes
 TUNED_SIZE = 512  # the size, within a dynamic profile, that kernels are chosen for
 _RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
@@ -38,6 +38,8 @@ class Trt(StageEngine):
         "max_size": int,
         "max_batch": int,
     }
+    libraries = ("tensorrt",)
+    tune_order = 20
     modules: ClassVar[tuple[str, ...]] = ("tensorrt",)
     extra: ClassVar[str] = "gpu"
 
@@ -55,7 +57,7 @@ class Trt(StageEngine):
 
     @classmethod
     def probe_export(cls, cell: Cell) -> None:
-        cls.probe(cell)  # the builder times its kernels on the card
+        cls.probe(cell)  # the builder times its kernels on the GPU
 
     @classmethod
     def _module_name(cls) -> str:
@@ -73,6 +75,9 @@ class Trt(StageEngine):
         """What a plan is specific to, beside the library's version."""
         return describe_gpu("cuda")
 
+    def has_bf16(self) -> bool:
+        return nvidia.has_bf16()
+
     def configure(self, trt: Any, config: Any) -> None:
         """For settings that only one of the two libraries has."""
 
@@ -83,16 +88,19 @@ class Trt(StageEngine):
         trt = self.bindings()
         library = {"library": self.modules[0], "version": trt.__version__, "target": self.target()}
         timings = timing_folder(self.cell) / f"{self.modules[0]}-{digest(library)}.cache"
+        if self.cell.precision == "bf16" and not self.has_bf16():
+            raise Unsupported("GPUs before Ampere have no bf16. Use precision=fp16.")
         self.plans = {}
         for name, stage in stages.items():
-            graph, profile = export(stage, self.cache), self._profile(stage)
-            key = {"onnx": graph.parent.name, "profile": profile, **library}
+            graph, profile = typed_graph(self, stage, self.has_bf16()), self._profile(stage)
+            key = {"onnx": graph.parent.name, "profile": profile, "revision": REVISION, **library}
             build = partial(build_plan, trt, graph, profile, timings, partial(self.configure, trt))
             entry = self.cache.get("engines", f"{self.cell.engine}_{name}", key, build)
             self.plans[name] = entry.path / PLAN
             self.runtime.setdefault("plans", {})[name] = entry.info
+            self.runtime.setdefault("scratch_mb", {})[name] = entry.info["scratch_mb"]
             if entry.info["tf32"] and stage.precision == "fp32":
-                self.warnings.append("This TensorRT insists on TF32, which rounds fp32 products.")
+                self.warnings.append("This TensorRT insists on TF32, which rounds fp32 matmuls.")
         self.runtime |= {
             "tensorrt": trt.__version__,
             "cuda_graphs": self.cell.options["cuda_graphs"],
@@ -126,9 +134,11 @@ class Trt(StageEngine):
 
 
 class TrtRtx(Trt):
-    """Its plans are portable: building needs no GPU, and loading compiles them for the card."""
+    """Its plans are portable: building needs no GPU, and loading compiles them for the GPU."""
 
     options: ClassVar = Trt.options | {"architecture": ("ampere_and_later", *_RTX_TARGETS)}
+    libraries = ("tensorrt-rtx-cu13-libs", "tensorrt-rtx-cu12-libs")
+    tune_order = 30
     modules = ("tensorrt_rtx", "tensorrt_rtx_bindings")
     extra = "rtx"
 
@@ -139,7 +149,7 @@ class TrtRtx(Trt):
         if cards and not cards & set(_RTX_TARGETS):
             raise Unsupported(f"TensorRT-RTX has no target for {', '.join(cards)}. Use engine=trt.")
         if cards == {"sm75"} and cell.options["architecture"] != "sm75":
-            raise Unsupported("A Turing card needs plans of its own: add engine.architecture=sm75.")
+            raise Unsupported("A Turing GPU needs plans of its own: add engine.architecture=sm75.")
 
     @classmethod
     def probe_export(cls, cell: Cell) -> None:
@@ -148,6 +158,9 @@ class TrtRtx(Trt):
 
     def target(self) -> Any:
         return self.cell.options["architecture"]
+
+    def has_bf16(self) -> bool:
+        return bool(self.target() != "sm75")
 
     def configure(self, trt: Any, config: Any) -> None:
         if self.target() in _RTX_TARGETS:
