@@ -243,6 +243,7 @@ def test_the_add_ons_parameter_counts():
         *("sdxl_refiner", "sd35_medium", "flux_dev"),
         *(pytest.param(n, marks=slow) for n in ("sdxl", "sd3", "sd35_large", "flux_schnell")),
         *(pytest.param(n, marks=slow) for n in ("sd15", "sd21", "bk_sdm_tiny")),
+        *(pytest.param(n, marks=slow) for n in ("sdxs", "sdxl_turbo")),
     ],
 )
 def test_every_full_size_stage_runs_on_the_meta_device(tmp_path, name):
@@ -274,6 +275,10 @@ def test_every_full_size_stage_runs_on_the_meta_device(tmp_path, name):
         ("model=sd15 refiner=true", "model=sdxl"),
         ("model=sd15 weights=random safety_checker=true", "needs real weights"),
         ("strength=0.5", "init_image"),
+        ("step_cache=0.1", "use deep_cache"),
+        ("model=sd3 deep_cache=2", "use step_cache"),
+        ("model=sd3 zero_snr=true", "flow matching"),
+        ("model=flux_dev clip_skip=1", "Leave clip_skip out"),
         ("lora=missing.safetensors", "no such"),
         ("lora=style.ckpt", "never loaded"),
     ],

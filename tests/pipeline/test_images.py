@@ -54,6 +54,15 @@ def test_a_scribble_ends_as_light_lines_on_black(paper):
     assert inverted == (paper in ("white", "clear under dark"))
 
 
+def test_a_coloured_pose_on_transparency_gets_a_black_ground():
+    pose = Image.new("RGBA", SIZE)
+    for row, limb in enumerate([(153, 0, 0), (0, 0, 153), (0, 153, 0), (255, 0, 255)]):
+        pose.paste(limb, (10, 10 * row, 80, 10 * row + 4))
+    pose.save("pose.png")
+    seen, inverted = control_picture("pose.png", SIZE, False)
+    assert not inverted and np.array_equal(seen, pose.convert("RGB"))
+
+
 def test_a_bad_picture_is_refused_before_anything_runs(tmp_path):
     GREY.save("whole.png")
     whole = (tmp_path / "whole.png").read_bytes()

@@ -30,6 +30,7 @@ class Model(Workload):
         checkpoint: Checkpoint | None = None,
         follows_a_base: bool = False,
     ) -> None:
+        cache.use_for(cell.model, cell.engine)
         super().__init__(cell, checkpoint or _find(cell, cache), follows_a_base)
         self.cache = cache
         # Only the denoiser is quantised: it is most of the time, and the others tolerate it least.

@@ -104,6 +104,9 @@ class Workload:
 
         cell = self.cell
         config = self.checkpoint.scheduler | self.family.scheduler_fixes(cell)
+        listed = (self.checkpoint.index.get("scheduler") or [None])[-1]
+        if listed:  # diffusers builds the class that the index names, whichever saved the config
+            config["_class_name"] = listed
         stock = make_scheduler(cell.scheduler, with_overrides(config, cell))
         skipped = self.skipped_steps if self.from_picture else None
         return Accelerated(stock, cell.steps, skipped) if cell.accelerated else stock

@@ -76,6 +76,9 @@ def first_block_cache(network: Any, threshold: float) -> Iterator[None]:
     registry = HookRegistry.check_if_exists_or_initialize(network)
     with ExitStack() as stack:
         stack.callback(registry.invalidate_child_registries_cache)
+        for block in network.modules():
+            if getattr(block, "context_pre_only", False):
+                stack.enter_context(_handing_text_on(block))
         for name in (hooks._FBC_LEADER_BLOCK_HOOK, hooks._FBC_BLOCK_HOOK):
             stack.callback(registry.remove_hook, name)
         try:
@@ -88,3 +91,18 @@ def first_block_cache(network: Any, threshold: float) -> Iterator[None]:
         registry.invalidate_child_registries_cache()
         with CacheMixin.cache_context(network, "image"):  # not every pipeline sets one
             yield
+
+
+@contextmanager
+def _handing_text_on(block: Any) -> Iterator[None]:
+    """SD3's last block returns None for the text, from which diffusers' hook would subtract."""
+    original = block.forward
+
+    def forward(hidden_states: Tensor, encoder_hidden_states: Tensor, **given: Any) -> Any:
+        return encoder_hidden_states, original(hidden_states, encoder_hidden_states, **given)[1]
+
+    block.forward = forward
+    try:
+        yield
+    finally:
+        block.forward = original

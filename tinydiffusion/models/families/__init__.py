@@ -16,7 +16,7 @@ from tinydiffusion.cell import Cell
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import read_json
 from tinydiffusion.models.architectures import ADD_ONS, bundled
-from tinydiffusion.models.families import flux, sd
+from tinydiffusion.models.families import flux, sd, unlisted
 from tinydiffusion.models.families.base import Family, NotReproducible
 
 __all__ = [
@@ -65,10 +65,12 @@ def known_index(cell: Cell) -> dict[str, Any] | None:
 
 
 def expected_family(cell: Cell) -> Family:
-    """For a hub id, `model` stands in until the download. SD stands in for what is not listed."""
-    with suppress(KeyError, NotReproducible):
-        return family_of(known_index(cell) or bundled(cell.model)["index"])
-    return sd.FAMILY
+    """For a hub id, `model` stands in until the download."""
+    try:
+        index = known_index(cell) or bundled(cell.model)["index"]
+    except KeyError:  # a user's own model file
+        return sd.FAMILY
+    return _by_class().get(str(index.get("_class_name"))) or unlisted.stand_in(index)
 
 
 def starts_from_a_picture(cell: Cell, index: dict[str, Any]) -> bool:
