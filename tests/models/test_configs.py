@@ -141,7 +141,7 @@ def test_prediction_type_and_zero_snr_override_the_checkpoint(bench, edited):
 def test_zero_snr_is_never_dropped_by_a_swap(bench, edited):
     folder = edited("tiny", scheduler("DDIMScheduler", rescale_betas_zero_snr=True))
     words = (f"weights={folder}", "scheduler=pndm")
-    with pytest.raises(Unsupported, match="no zero terminal SNR.*ddim, dpms"):
+    with pytest.raises(Unsupported, match=r"no zero terminal SNR.*ddim, dpms"):
         bench.model(*words).scheduler()
     assert type(bench.model(*words, "zero_snr=false").scheduler()).__name__ == "PNDMScheduler"
 

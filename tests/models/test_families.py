@@ -101,7 +101,7 @@ def words(shelf, tmp_path):
     ],
 )
 def test_it_matches_the_stock_pipeline(bench, words, request, engine, case):
-    """The double runs what TensorRT-RTX really built."""
+    """For `trt_double` the plans are really built, but the fake runs the torch modules."""
     if engine == "trt_double":
         request.getfixturevalue("cuda")
     result = bench.ok(f"engine={engine}", *words(case))

@@ -35,7 +35,7 @@ SMALL_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 4, "layers_per_bl
 SHRUNK = {
     "lcm": {
         "text_encoder": {"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 1},
-        "unet": {"block_out_channels": [32] * 4, "cross_attention_dim": 24, "layers_per_block": 1},
+        "unet": {"block_out_channels": [16] * 4, "cross_attention_dim": 24, "norm_num_groups": 4},
         "vae": SMALL_VAE,
     },
     "sana_sprint": {

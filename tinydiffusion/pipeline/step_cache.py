@@ -69,6 +69,7 @@ def first_block_cache(network: Any, threshold: float) -> Iterator[None]:
     from diffusers import CacheMixin
     from diffusers.hooks import HookRegistry
     from diffusers.hooks import first_block_cache as hooks
+    from diffusers.models.attention import JointTransformerBlock
 
     if not threshold:
         yield
@@ -77,7 +78,7 @@ def first_block_cache(network: Any, threshold: float) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(registry.invalidate_child_registries_cache)
         for block in network.modules():
-            if getattr(block, "context_pre_only", False):
+            if isinstance(block, JointTransformerBlock) and block.context_pre_only:
                 stack.enter_context(_handing_text_on(block))
         for name in (hooks._FBC_LEADER_BLOCK_HOOK, hooks._FBC_BLOCK_HOOK):
             stack.callback(registry.remove_hook, name)
