@@ -53,9 +53,10 @@ def test_every_engine_makes_the_same_lossy_picture(bench, engine):
 
 
 STEP_CACHE = ("steps=8", "height=64", "width=96", "verify=false")
+THRESHOLDS = {"flux_dev": 0.4, "sd35": 0.15}  # each skips some steps, and not all
 
 
-@pytest.mark.parametrize(("weights", "threshold"), [("flux_dev", 0.4), ("sd35", 0.4)])
+@pytest.mark.parametrize(("weights", "threshold"), THRESHOLDS.items())
 def test_step_cache_is_diffusers_first_block_cache(bench, shelf, weights, threshold):
     config = bench.ok(f"weights={shelf[weights]}", *STEP_CACHE, f"step_cache={threshold}").config
     pipeline = diffusers.DiffusionPipeline.from_pretrained(shelf[weights])
@@ -92,7 +93,7 @@ def test_step_cache_is_diffusers_first_block_cache(bench, shelf, weights, thresh
     ],
 )
 def test_every_engine_skips_the_same_steps(bench, shelf, engine, weights):
-    words = [f"weights={shelf[weights]}", *STEP_CACHE, "step_cache=0.4"]
+    words = [f"weights={shelf[weights]}", *STEP_CACHE, f"step_cache={THRESHOLDS[weights]}"]
     if weights == "sd35" and engine == "fused":
         words.append("guidance_until=0.5")
     assert bench.ok(*words).denoiser_calls == 8

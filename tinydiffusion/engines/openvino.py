@@ -17,6 +17,7 @@ from tinydiffusion.host.machine import hardware, has_fast_int8
 from tinydiffusion.models.stage import Stage, StageCall
 from tinydiffusion.models.weights.onnx_pipeline import write_tokenizer_and_scheduler
 from tinydiffusion.pipeline.calibration import samples
+from tinydiffusion.pipeline.parts import all_stages
 
 if TYPE_CHECKING:
     import torch
@@ -103,7 +104,7 @@ class OpenVino(StageEngine):
     def export(self, model: Model, folder: Path) -> None:
         import openvino
 
-        for name, stage in model.stages.items():
+        for name, stage in all_stages(model).items():
             graph = self._read(stage, self._graph(stage))
             half = self._type(stage) == "f16"
             openvino.save_model(graph, folder / f"{name}.xml", compress_to_fp16=half)

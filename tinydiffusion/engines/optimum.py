@@ -13,7 +13,7 @@ from tinydiffusion.engines.base import Engine
 from tinydiffusion.engines.ort.providers import NAMES, check_session, probe_provider
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import MANIFEST, versions
-from tinydiffusion.models.families import SD, expected_family
+from tinydiffusion.models.families import expected_family
 
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
@@ -39,7 +39,7 @@ class Optimum(Engine):
                 f"python -m venv .optimum && .optimum/bin/pip install {PACKAGES}; then add "
                 "engine.python=.optimum/bin/python."
             )
-        if cell.add_ons or expected_family(cell) is not SD:
+        if cell.add_ons or not expected_family(cell).onnx_layout:
             raise Unsupported(_ONLY_PLAIN)
         probe_provider(cell)
         if (cell.provider, cell.precision) == ("cpu", "fp16"):

@@ -22,13 +22,18 @@ if TYPE_CHECKING:
 TIMESTEP = 500.0
 
 
+def all_stages(model: Model) -> dict[str, Stage]:
+    """The model's, with the calibration that a quantised denoiser needs."""
+    if model.cell.precision != "int8":
+        return model.stages
+    unet = replace(model.stages["unet"], calibration=partial(trajectories, model))
+    return model.stages | {"unet": unet}
+
+
 def timed_stages(model: Model) -> dict[str, Stage]:
-    """What an engine is handed."""
-    unet = model.stages["unet"]
-    if model.cell.precision == "int8":
-        unet = replace(unet, calibration=partial(trajectories, model))
     if model.cell.part == "pipeline":
-        return model.stages | {"unet": unet}
+        return all_stages(model)
+    unet = all_stages(model)["unet"]
     if model.cell.part == "unet":
         return {"unet": unet}
     stages = {}

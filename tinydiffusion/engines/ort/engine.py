@@ -20,6 +20,7 @@ from tinydiffusion.host.machine import hardware, has_fast_int8
 from tinydiffusion.models.stage import Stage, StageCall
 from tinydiffusion.models.weights.onnx_pipeline import write_onnx_pipeline
 from tinydiffusion.pipeline.calibration import samples
+from tinydiffusion.pipeline.parts import all_stages
 
 if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
@@ -109,7 +110,7 @@ class Ort(StageEngine):
     def export(self, model: Model, folder: Path) -> None:
         graphs = {
             name: self._build(stage).graph if stage.calibration else export(stage, self.cache)
-            for name, stage in model.stages.items()
+            for name, stage in all_stages(model).items()
         }
         write_onnx_pipeline(model, graphs, folder)
 
