@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 
 from tinydiffusion.errors import UsageError
-from tinydiffusion.models.weights.checkpoint import NO_PICKLES
 from tinydiffusion.models.weights.hub import mirror
+from tinydiffusion.models.weights.layout import NO_PICKLES
 from tinydiffusion.pipeline.images import read_picture
 
 _OFF = (None, "false", "none", "default")
@@ -36,6 +36,8 @@ def add_on(key: str, value: str | None, name: str, marker: str = "config.json") 
     """`name` is the one that is built in."""
     if value is None or value.lower() in _OFF:
         return None
+    if key == "vae" and _path(value, key).suffix == ".safetensors":
+        return _file(value, key)
     return name if value.lower() == name else _folder_or_hub_id(key, value, marker, name)
 
 

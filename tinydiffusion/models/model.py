@@ -168,12 +168,10 @@ def _find(cell: Cell, cache: Cache) -> Checkpoint:
     if index:
         families.check_request(cell, index)
     checkpoint = add_ons.assemble(cell, cache)
-    if not cell.lora:
-        return checkpoint
-    own = {
-        n: f for n, f in checkpoint.networks.items() if n not in ("controlnet", "safety_checker")
-    }
-    plain_cell = replace(cell.without_add_ons(), precision="fp32", accelerated=False)
-    plain = Model(plain_cell, cache, replace(checkpoint, networks=own))
-    merged = lora.merged(plain, [Path(file) for file in cell.lora], cell.lora_scale)
-    return replace(merged, networks=checkpoint.networks | merged.networks)
+    # What the configs rule out is refused before weights are downloaded or merged.
+    workload = Workload(cell, checkpoint)
+    if checkpoint.is_pending:
+        workload.scheduler()
+    if cell.lora:
+        return lora.merged(checkpoint, [Path(file) for file in cell.lora], cell.lora_scale, cache)
+    return checkpoint

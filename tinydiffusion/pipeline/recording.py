@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinydiffusion.models.adapters import join_residuals, unpack
-from tinydiffusion.models.families import FLUX
+from tinydiffusion.models.adapters import join_residuals
 from tinydiffusion.models.model import Model
 from tinydiffusion.pipeline import loop
-from tinydiffusion.pipeline.stock import around, clocked, load_stock
+from tinydiffusion.pipeline.stock import Stock, around, clocked, load_stock
 
 _LOOPED = ("controlnet", "unet", "refiner_unet")
 
 
 @torch.no_grad()
-def record_stock(model: Model, device: str) -> dict[str, Tensor]:
+def record_stock(model: Model, device: str, stock: Stock | None = None) -> dict[str, Tensor]:
     """`images`, and for each stage `<stage>.<input>` and `<stage>.output`."""
-    stock, prompt = load_stock(model, device), model.cell.prompt(0)
+    stock, prompt = stock or load_stock(model, device), model.cell.prompt(0)
     pipeline = clocked(stock, model, device)
     calls: dict[str, dict[str, Any]] = {}
     counts = dict.fromkeys(_LOOPED, 0)
@@ -81,10 +80,9 @@ def _as_ports(model: Model, stage: str, given: dict[str, Any], output: Any) -> d
         ports["output"] = join_residuals(*output) / given["conditioning_scale"]
     if down := given.get("down_block_additional_residuals"):
         ports["residuals"] = join_residuals(down, given["mid_block_additional_residual"])
-    if model.family is FLUX:
-        ports |= {
-            name: unpack(ports[name], *model.latent_shape[2:]) for name in ("sample", "output")
-        }
-        ports["timestep"] = ports["timestep"] * 1000
-        ports["guidance"] = torch.tensor([model.cell.guidance])
+    if stage != "controlnet":
+        for name in ("sample", "output"):
+            ports[name] = model.family.unpack(ports[name], *model.latent_shape[2:])
+    ports["timestep"] = ports["timestep"] * model.family.timestep_scale
+    ports["guidance"] = torch.tensor([model.cell.guidance])
     return ports

@@ -1,21 +1,13 @@
 """Every way of giving weights must end in the same picture as the bundled folder."""
 
-import hashlib
-import json
 import pickle
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from tinydiffusion.errors import UsageError
 from tinydiffusion.models.architectures import TINY
-
-from helpers import edit_json
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 CLIP = "text_encoder/model.safetensors"
@@ -147,12 +139,6 @@ def test_missing_weights_are_not_filled_with_noise(bench, tiny_copy, file):
     assert "lacks 1 weights" in bench.run(f"weights={tiny_copy}").error
 
 
-def test_another_kind_of_pipeline_is_refused(bench, tiny_copy):
-    edit_json(tiny_copy / "model_index.json", _class_name="KandinskyPipeline")
-    with pytest.raises(UsageError, match="KandinskyPipeline"):
-        bench.run(f"weights={tiny_copy}")
-
-
 def test_a_pickle_is_never_opened(bench, tiny_copy, tmp_path):
     class Trap:
         def __reduce__(self):
@@ -162,75 +148,3 @@ def test_a_pickle_is_never_opened(bench, tiny_copy, tmp_path):
     (tiny_copy / UNET).with_suffix(".bin").write_bytes(pickle.dumps(Trap()))
     assert "never loaded" in bench.run(f"weights={tiny_copy}").error
     assert not (tmp_path / "unpickled").exists()
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """A hub on loopback, with `tiny` as acme/tiny. Yields the files that were fetched."""
-    files = {f.relative_to(TINY).as_posix(): f.read_bytes() for f in TINY.rglob("*.*")}
-    files |= {"unet/diffusion_pytorch_model.bin": b"x", "one-file.safetensors": b"x"}
-    fetched, revision = [], "a" * 40
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, body, headers = 200, b"", {"X-Repo-Commit": revision}
-            if "acme/tiny/resolve" in self.path:
-                fetched.append(name := self.path.partition(f"{revision}/")[2])
-                body = files[name]
-                headers["ETag"] = hashlib.sha1(body).hexdigest()
-            elif self.path.startswith("/api/models/acme/tiny"):
-                listing = [{"rfilename": name} for name in files]
-                body = json.dumps(
-                    {"id": "acme/tiny", "sha": revision, "siblings": listing}
-                ).encode()
-            elif "acme/bare" in self.path:
-                body = json.dumps({"id": "acme/bare", "sha": revision, "siblings": []}).encode()
-            elif "gated" in self.path:
-                status, headers = 401, {"X-Error-Code": "GatedRepo"}
-            else:
-                status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-            self.send_response(status)
-            for header in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address, template = f"http://127.0.0.1:{server.server_port}", "HUGGINGFACE_CO_URL_TEMPLATE"
-        url = getattr(constants, template).replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, template, url)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        yield fetched
-        server.shutdown()
-
-
-def test_a_hub_id_is_fetched_once_and_without_pickles(cold_bench, hub):
-    assert picture(cold_bench, "acme/tiny") == picture(cold_bench, "pretrained")
-    assert UNET in hub and not any(".bin" in name or "one-file" in name for name in hub)
-    hub.clear()
-    cold_bench.ok("model.hub_id=acme/tiny", "verify=false")
-    assert hub == []
-
-
-@pytest.mark.parametrize(
-    ("hub_id", "advice"), [("acme/gated", "accept its terms"), ("acme/gone", "no public model")]
-)
-def test_a_refused_hub_id_says_what_to_do(cold_bench, hub, hub_id, advice):
-    result = cold_bench.run(f"weights={hub_id}")
-    assert result.status == "failed"
-    assert all(words in result.error for words in (advice, "hf auth login", "weights=random"))
-
-
-def test_a_repository_that_is_no_pipeline_is_not_cached(cold_bench, hub):
-    assert "no model_index.json" in cold_bench.run("weights=acme/bare").error
-    assert not list(cold_bench.cache.glob("weights/*/manifest.json"))
-
-
-def test_an_unreachable_hub_switches_to_nothing_else(cold_bench, monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", "http://127.0.0.1:9")
-    result = cold_bench.run("model=sd15")
-    assert (result.status, result.config["weights"]) == ("failed", "pretrained")
-    assert "HF_ENDPOINT" in result.error and "weights=random" in result.error

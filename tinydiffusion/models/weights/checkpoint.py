@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,12 @@ from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.models.architectures import NETWORKS, TINY, architecture, tokenizer_of
 from tinydiffusion.models.families import family_of
 from tinydiffusion.models.weights import hub, single_file
+from tinydiffusion.models.weights.layout import NO_PICKLES as NO_PICKLES
+from tinydiffusion.models.weights.layout import variant_of
+from tinydiffusion.models.weights.layout import weight_files as weight_files
 
 RANDOM_SEED = 0
 ONNX_FOLDERS = {"text_encoder": "text_encoder", "unet": "unet", "vae": "vae_decoder"}
-NO_PICKLES = (
-    "Pickled weights (.bin, .ckpt, .pt) can run code when opened, so they are never loaded. "
-    "Use the model's .safetensors files."
-)
 _USUAL_CLASSES = {
     "unet": "UNet2DConditionModel",
     "vae": "AutoencoderKL",
@@ -39,6 +38,23 @@ class Checkpoint:
     tokenizer_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     is_onnx: bool = False
     model: str = ""  # whose architecture an ONNX folder without configs has
+    folder: Path | None = None  # the pipeline's own, which random weights lack
+    downloads: tuple[hub.Download, ...] = ()  # the first call of `files` finishes them
+    notes: tuple[str, ...] = ()  # what converting or merging the weights warned of
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether weights have yet to be downloaded."""
+        return any(download.pending for download in self.downloads)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What a reader of a result should know about these weights."""
+        networks = {} if self.is_onnx else self.networks
+        halved = ", ".join(name for name, folder in networks.items() if variant_of(folder))
+        if not halved:
+            return self.notes
+        return (*self.notes, f"The fp16 variant of the weights is used for: {halved}.")
 
     def config(self, network: str) -> dict[str, Any]:
         file = self.networks[network] / "config.json"
@@ -56,6 +72,8 @@ class Checkpoint:
 
     def files(self, network: str) -> list[Path]:
         """Everything that defines the network. An ONNX graph comes first."""
+        for download in self.downloads:
+            download.finish()
         folder = self.networks[network]
         if self.is_onnx:
             files = (file for file in folder.iterdir() if file.is_file())
@@ -67,21 +85,32 @@ def locate(cell: Cell, cache: Cache, wanted: Collection[str] = NETWORKS) -> Chec
     """Networks that are not `wanted` are neither fetched nor made."""
     if cell.weights == "random":
         return _random(cell.model, cache, wanted)
-    if cell.weights == "pretrained":
-        return from_folder(
-            hub.pipeline(cell.hub_id, cache, wanted) if cell.hub_id else TINY, wanted
-        )
+    if cell.weights == "pretrained" and not cell.hub_id:
+        return from_folder(TINY, wanted)
     path = Path(cell.weights)
     if not path.is_absolute():
-        return from_folder(hub.pipeline(cell.weights, cache, wanted), wanted)
+        hub_id = str(cell.hub_id) if cell.weights == "pretrained" else cell.weights
+        download = hub.pipeline(hub_id, cache, wanted, check=family_of)
+        return replace(from_folder(download.folder, wanted), downloads=(download,))
     if path.is_file():
-        source = hub.pipeline(cell.hub_id, cache, ()) if cell.hub_id else TINY
-        key = {"file": cache.fingerprint([path]), "model": cell.model, **versions("diffusers")}
-        convert = partial(single_file.convert, path, cell.model, source)
-        path = cache.get("weights", "converted", key, convert).path
+        return _from_single_file(path, cell, cache, wanted)
     if (path / "unet" / "model.onnx").is_file() and not any(path.glob("unet/*.safetensors")):
         return _from_onnx_folder(path, cell.model)
     return from_folder(path, wanted)
+
+
+def _from_single_file(file: Path, cell: Cell, cache: Cache, wanted: Collection[str]) -> Checkpoint:
+    single_file.check(file, cell.model, "vae" in wanted)
+    source = hub.pipeline(cell.hub_id, cache, ()).folder if cell.hub_id else TINY
+    key = {
+        "file": cache.fingerprint([file]),
+        "model": cell.model,
+        "markers": single_file.MARKERS,
+        **versions("diffusers"),
+    }
+    convert = partial(single_file.convert, file, cell.model, source)
+    entry = cache.get("weights", "converted", key, convert)
+    return replace(from_folder(entry.path, wanted), notes=tuple(entry.info["warnings"]))
 
 
 def from_folder(folder: Path, wanted: Collection[str] = NETWORKS) -> Checkpoint:
@@ -92,7 +121,6 @@ def from_folder(folder: Path, wanted: Collection[str] = NETWORKS) -> Checkpoint:
     names = [*encoders, *(name for name in (family.denoiser, "vae") if name in wanted)]
     for name in names:
         _read(folder, f"{name}/config.json")
-        weight_files(folder / name)
     for name in encoders:
         _read(folder, f"{tokenizer_of(name)}/tokenizer_config.json")
     return Checkpoint(
@@ -100,12 +128,13 @@ def from_folder(folder: Path, wanted: Collection[str] = NETWORKS) -> Checkpoint:
         {name: folder / tokenizer_of(name) for name in encoders},
         _read(folder, "scheduler/scheduler_config.json"),
         index,
+        folder=folder,
     )
 
 
 def _from_onnx_folder(folder: Path, model: str) -> Checkpoint:
     index = _read(folder, "model_index.json")
-    if family_of(index).pipeline != "StableDiffusion":
+    if not family_of(index).onnx_layout:
         raise CellFailed(
             f"{folder} is ONNX, which only SD 1.x and 2.x load from. Use torch weights."
         )
@@ -117,17 +146,6 @@ def _from_onnx_folder(folder: Path, model: str) -> Checkpoint:
             raise CellFailed(f"{network} has no model.onnx. Export the whole pipeline again.")
     tokenizers: dict[str, Path | None] = {"text_encoder": folder / "tokenizer"}
     return Checkpoint(networks, tokenizers, scheduler, index, is_onnx=True, model=model)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """A network's full-precision files, or its fp16 variant if that is all there is."""
-    files = sorted(folder.glob("*.safetensors"))
-    files = [f for f in files if f.name.startswith(("diffusion_pytorch_model", "model"))] or files
-    plain = [file for file in files if file.name.count(".") == 1]
-    if found := plain or [file for file in files if ".fp16" in file.name]:
-        return found
-    pickles = f" {NO_PICKLES}" if any(folder.glob("*.bin")) else ""
-    raise CellFailed(f"{folder} has no .safetensors file.{pickles}")
 
 
 def _read(folder: Path, name: str) -> dict[str, Any]:

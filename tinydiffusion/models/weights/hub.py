@@ -1,15 +1,40 @@
-"""Downloads from the Hugging Face hub: configs and safetensors only, never pickles or code."""
+"""Downloads into the user's Hugging Face cache: configs and safetensors, never pickles or code."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from tinydiffusion.errors import CellFailed, first_line
-from tinydiffusion.host.cache import Cache
+from tinydiffusion.errors import CellFailed, Transient, explain_os_error, first_line
+from tinydiffusion.files import digest, read_json
+from tinydiffusion.host.cache import MANIFEST, Cache, NotCached, find_damage
+from tinydiffusion.host.cache_usage import read_usage
+from tinydiffusion.models.weights.layout import choose
+
+_INDEX, _CONFIG = "model_index.json", "config.json"
+_SMALL = (".json", ".txt", ".model", ".jinja")
+_ARTEFACT = "weights/hub"
+_OTHER_WAYS = "Or: weights=<folder> uses a local copy, and weights=random needs no download."
+# Takes a repository's file names, a way to read one, and its name. Gives the weights to have.
+Plan = Callable[[Collection[str], Callable[[str], Path], str], list[str]]
+
+
+@dataclass
+class Download:
+    """A repository whose configs are here, so that it can be refused before its weights come."""
+
+    folder: Path
+    pending: list[Callable[[], None]] = field(default_factory=list)
+
+    def finish(self) -> Path:
+        for fetch in self.pending:
+            fetch()
+        self.pending = []
+        return self.folder
 
 
 def mirror(hub_id: str) -> str | None:
@@ -21,61 +46,183 @@ def mirror(hub_id: str) -> str | None:
     return None
 
 
-def pipeline(hub_id: str, cache: Cache, networks: Collection[str]) -> Path:
-    """The repository's folder, with only those networks. The cache pins a revision."""
-    key = {"hub_id": hub_id, "networks": sorted(networks)}
-    download = partial(_download, hub_id, "model_index.json", [f"{n}/" for n in networks])
-    return cache.get("weights", "hub", key, download).path
+def pipeline(
+    hub_id: str,
+    cache: Cache,
+    networks: Collection[str] | None = None,
+    without: Collection[str] = (),
+    check: Callable[[dict[str, object]], object] = lambda index: None,
+) -> Download:
+    """Any diffusers pipeline. Its weights are those of `networks`, or of all but `without`.
+
+    `check` is given `model_index.json` first, and may refuse it.
+    """
+
+    def plan(names: Collection[str], local: Callable[[str], Path], place: str) -> list[str]:
+        index = _read_index(local(_INDEX), place)
+        check(index)
+        weights = []
+        for name, entry in index.items():
+            if not isinstance(entry, list) or len(entry) != 2 or not isinstance(entry[1], str):
+                continue
+            is_network = not re.search("Tokenizer|Scheduler|Processor|FeatureExtractor", entry[1])
+            if is_network and (name in without or (networks is not None and name not in networks)):
+                continue
+            if not is_network and networks is not None and not _serves(name, networks):
+                continue
+            # Early repositories keep their one network and scheduler beside the index.
+            flat = not any("/" in file for file in names if file.endswith(".json"))
+            prefix = "" if flat else f"{name}/"
+            if is_network:
+                weights += _weights_in(prefix, names, local, place)
+            elif not any(file.endswith("_config.json") for file in _inside(prefix, names)):
+                raise CellFailed(f"{place} lacks the files of its {name}.")
+        return weights
+
+    return _open(hub_id, cache, _INDEX, plan)
 
 
-def network(hub_id: str, cache: Cache) -> Path:
+def whole_pipeline(hub_id: str, cache: Cache, with_checker: bool = False) -> Path:
+    return pipeline(hub_id, cache, without=() if with_checker else ["safety_checker"]).finish()
+
+
+def network(hub_id: str, cache: Cache) -> Download:
     """A repository that holds one network, such as a ControlNet."""
-    download = partial(_download, hub_id, "config.json", [""])
-    return cache.get("weights", "hub", {"hub_id": hub_id}, download).path
+    return _open(hub_id, cache, _CONFIG, partial(_weights_in, ""))
 
 
-def _download(hub_id: str, marker: str, prefixes: list[str], folder: Path) -> dict[str, Any]:
-    from huggingface_hub import HfApi, errors
+def _serves(part: str, networks: Collection[str]) -> bool:
+    """Whether a tokenizer, scheduler or processor is needed beside those networks."""
+    if part.startswith("tokenizer"):
+        return not networks or part.replace("tokenizer", "text_encoder") in networks
+    return part == "scheduler"
 
-    other_ways = "weights=<folder> uses a local copy, and weights=random needs no download."
+
+def _inside(prefix: str, names: Collection[str]) -> list[str]:
+    below = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return [name for name in below if "/" not in name]
+
+
+def _weights_in(
+    prefix: str, names: Collection[str], local: Callable[[str], Path], place: str
+) -> list[str]:
+    files, place = _inside(prefix, names), f"{place}/{prefix}".rstrip("/")
+    if _CONFIG not in files:
+        raise CellFailed(f"{place} has no {_CONFIG}.")
+    return [prefix + name for name in choose(files, lambda name: local(prefix + name), place)]
+
+
+def _read_index(file: Path, place: str) -> dict[str, object]:
     try:
-        hub = HfApi()
+        return dict(read_json(file))
+    except (ValueError, TypeError) as error:
+        raise CellFailed(f"The {_INDEX} of {place} is not a JSON object.") from error
+
+
+def _open(hub_id: str, cache: Cache, marker: str, plan: Plan) -> Download:
+    """What is already here is used without asking the hub, so a rerun has the same weights."""
+    for folder in _copies(hub_id, cache, marker):
+        names = [f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file()]
+        with suppress(CellFailed):  # something is missing
+            plan(names, folder.joinpath, hub_id)
+            return Download(folder)
+    if not cache.may_build:
+        raise NotCached(_ARTEFACT)
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    with _fetching(hub_id, cache):
         repository = hub.model_info(hub_id, timeout=20)
         names = [file.rfilename for file in repository.siblings or []]
-        for name in _wanted(names, prefixes):
-            hub.hf_hub_download(hub_id, name, revision=repository.sha, local_dir=folder)
+        if marker not in names:
+            raise CellFailed(
+                f"{hub_id} is not in diffusers' layout: it has no {marker}. If it holds one "
+                ".safetensors file, download that and give its path instead."
+            )
+
+    def fetch(name: str, revision: str | None = repository.sha) -> Path:
+        with _fetching(hub_id, cache):
+            return Path(hub.hf_hub_download(hub_id, name, revision=revision))
+
+    def fetch_weights() -> None:
+        for name in weights:
+            fetch(name)
+
+    folder = fetch(marker).parent
+    weights = plan(names, fetch, hub_id)
+    parts = _read_index(folder / marker, hub_id) if marker == _INDEX else {}
+    for prefix in [f"{part}/" for part in parts] + ([""] if parts else []):
+        for name in _inside(prefix, names):
+            wanted = name.endswith(_SMALL) if prefix else name.endswith(_CONFIG)
+            if wanted and ".index." not in name:
+                fetch(prefix + name)
+    # Asking by branch makes the cache point at this snapshot, now that its configs are whole.
+    fetch(marker, revision=None)
+    cache.built.append(_ARTEFACT)
+    return Download(folder, [fetch_weights])
+
+
+def _copies(hub_id: str, cache: Cache, marker: str) -> Iterator[Path]:
+    """What the first release downloaded into our own cache, then the user's snapshot."""
+    for manifest in sorted(cache.root.glob(f"weights/hub-*/{MANIFEST}")):
+        try:
+            key = dict(read_json(manifest)["key"])
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+        folder = manifest.parent
+        if key.get("hub_id") != hub_id or not (folder / marker).is_file():
+            continue
+        if folder.name == f"hub-{digest(key)}" and not find_damage(folder, read_usage(folder)):
+            yield cache.get("weights", "hub", key, lambda folder: None).path
+    from huggingface_hub import try_to_load_from_cache
+
+    with _explained(hub_id):
+        file = try_to_load_from_cache(hub_id, marker)
+    if isinstance(file, str):
+        yield Path(file).parent
+
+
+@contextmanager
+def _fetching(hub_id: str, cache: Cache) -> Iterator[None]:
+    cache.on_build(_ARTEFACT)
+    with _explained(hub_id):
+        yield
+    cache.on_wait("")
+
+
+@contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except CellFailed:
+        raise
     except errors.GatedRepoError as error:
         raise CellFailed(
             f"{hub_id} is gated: accept its terms at huggingface.co/{hub_id}, then run "
-            f"`hf auth login`. Or: {other_ways}"
+            f"`hf auth login`. {_OTHER_WAYS}"
         ) from error
-    except errors.RepositoryNotFoundError as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise CellFailed(
             f"The hub has no public model {hub_id}, and there is no such folder. Check the "
-            f"name, or run `hf auth login` if it is private. Or: {other_ways}"
+            f"name, or run `hf auth login` if it is private. {_OTHER_WAYS}"
         ) from error
     except Exception as error:  # the HTTP client, and so its exceptions, vary with the version
-        raise CellFailed(
-            f"Could not download {hub_id} ({first_line(error)}). Check the connection, or set "
-            f"HF_ENDPOINT to a mirror. Or: {other_ways}"
-        ) from error
-    if marker not in names:
-        raise CellFailed(
-            f"{hub_id} is not in diffusers' layout: it has no {marker}. If it holds one "
-            ".safetensors file of a whole model, download that and give its path as weights=."
-        )
-    return {"revision": repository.sha}
-
-
-def _wanted(names: list[str], prefixes: list[str]) -> list[str]:
-    def matching(pattern: str) -> list[str]:
-        return [name for name in names if re.fullmatch(pattern, name)]
-
-    wanted = matching(r"model_index\.json|(tokenizer(_\d)?|scheduler)/\w+\.(json|txt|model)")
-    for prefix in prefixes:
-        stem = rf"{prefix}(diffusion_pytorch_)?model"
-        wanted += matching(rf"{prefix}config\.json|{stem}\.safetensors\.index(\.fp16)?\.json")
-        wanted += matching(rf"{stem}[\w-]*\.safetensors") or matching(
-            rf"{stem}\.fp16[\w-]*\.safetensors"
-        )
-    return wanted
+        if constants.HF_HUB_OFFLINE:
+            problem = (
+                f"HF_HUB_OFFLINE is set, and the Hugging Face cache does not hold all of {hub_id}. "
+                "Unset it for one run."
+            )
+        elif explain_os_error(error):
+            problem = (
+                f"The Hugging Face cache, {constants.HF_HUB_CACHE}, is full or read-only. Free "
+                "some space or set HF_HOME, and resume."
+            )
+        else:
+            problem = (
+                f"Could not download {hub_id} ({first_line(error)}). Check the connection or set "
+                "HF_ENDPOINT to a mirror, and resume: finished files are kept."
+            )
+        # Without its cause, which would be explained as a fault of cache_dir.
+        raise Transient(f"{problem} {_OTHER_WAYS}") from None

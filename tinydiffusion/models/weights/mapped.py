@@ -2,49 +2,132 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import json
 import math
 import mmap
+import os
 import re
+import sys
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 # Names in checkpoints that older libraries wrote.
 _RENAMED = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
-def attach(network: nn.Module, files: Sequence[Path], dtype: torch.dtype) -> list[str]:
-    """Fills a network that has empty weights. Returns the names that the files lack."""
-    readers = {name: read for file in files for name, read in _index(file).items()}
+def map_tensor(file: Path, offset: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """The bytes of `file` from `offset` on, mapped until the last view of them is dropped.
+
+    No file stays open, and a write to the tensor does not reach the file.
+    """
+    lead, count = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
+    size = count * dtype.itemsize
+    if not size:
+        return torch.empty(tuple(shape), dtype=dtype)
+    with file.open("rb") as stream:
+        if offset + size > os.fstat(stream.fileno()).st_size:  # reading there would be a SIGBUS
+            raise ValueError(f"{file.name} is cut short.")
+        memory = _map(stream.fileno(), offset - lead, lead + size)
+    raw = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=lead)
+    if offset % dtype.itemsize:  # early safetensors files are not aligned
+        raw = raw.clone()
+    return raw.view(dtype).view(tuple(shape))
+
+
+def _map(descriptor: int, offset: int, length: int) -> Any:
+    if sys.platform == "win32":  # it has no low limit on handles
+        return mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=offset)
+    # Before Python 3.13 the mmap module holds a descriptor for each map, and macOS allows 256.
+    libc, access = _libc(), mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, offset)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = _bytes_type(length).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, length).atexit = False
+    return memory
+
+
+@functools.cache
+def _bytes_type(length: int) -> Any:
+    """ctypes would make the class anew for each map, and leave it to the garbage collector."""
+    return ctypes.c_char * length
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = [pointer, size]
+    return libc
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies in a safetensors file."""
+
+    file: Path
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def read(self, dtype: torch.dtype) -> torch.Tensor:
+        return map_tensor(*self).to(dtype)
+
+
+def attach(network: nn.Module, files: Sequence[Path], dtype: torch.dtype, lazy: bool) -> list[str]:
+    """Fills a network that has empty weights. Returns the names that the files lack.
+
+    With `lazy`, a linear or convolution layer maps its weight anew at each use.
+    """
+    index = {name: stored for file in files for name, stored in _index(file).items()}
     missing = []
+    filled: dict[Stored, nn.Parameter] = {}  # tied weights stay one
     for name, empty in list(network.named_parameters(remove_duplicate=False)):
-        if (found := readers.get(plain_name(name))) is None:
+        stored = index.get(plain_name(name))
+        if stored is None:
             missing.append(name)
             continue
-        shape, read = found
-        if shape != empty.shape:
-            raise ValueError(f"{name} is {list(shape)}, and its config gives {list(empty.shape)}.")
+        if stored.shape != empty.shape:
+            raise ValueError(
+                f"{name} is {list(stored.shape)}, and its config gives {list(empty.shape)}."
+            )
         owner, _, attribute = name.rpartition(".")
         layer: Any = network.get_submodule(owner)
-        large = isinstance(layer, nn.Linear | nn.Conv2d) and attribute == "weight"
-        cls: Any = type(layer)
-        if large:
+        if lazy and isinstance(layer, nn.Linear | nn.Conv2d) and attribute == "weight":
+            cls: Any = type(layer)
             del layer.weight
             layer.__class__ = _lazy(cls)
-            vars(layer)["read"] = functools.partial(read, dtype)
-        else:  # of an embedding table, only the rows in use become resident
-            tensor = read(dtype) if isinstance(layer, nn.Embedding) else read(dtype).clone()
-            setattr(layer, attribute, nn.Parameter(tensor, requires_grad=False))
-    for name in dict(network.named_buffers()):
-        if found := readers.get(plain_name(name)):  # such as SD3's table of positions
+            vars(layer)["read"] = functools.partial(stored.read, dtype)
+            continue
+        if stored not in filled:
+            tensor = stored.read(dtype)
+            # Of an embedding table, only the rows in use become resident.
+            if tensor.ndim < 2 or (lazy and not isinstance(layer, nn.Embedding)):
+                tensor = tensor.clone()
+            filled[stored] = nn.Parameter(tensor, requires_grad=False)
+        setattr(layer, attribute, filled[stored])
+    for name, buffer in list(network.named_buffers()):
+        # SD3's table of positions is read. CLIP's position ids, which merged checkpoints hold as
+        # floats such as 40.999, are not.
+        if buffer.is_floating_point() and plain_name(name) in index:
             owner, _, attribute = name.rpartition(".")
-            setattr(network.get_submodule(owner), attribute, found[1](dtype))
+            setattr(network.get_submodule(owner), attribute, index[plain_name(name)].read(dtype))
     return missing
 
 
@@ -59,7 +142,7 @@ def _lazy(cls: type) -> type:
     return type(cls.__name__, (cls,), {"weight": property(lambda layer: layer.read())})
 
 
-def _index(file: Path) -> dict[str, tuple[torch.Size, functools.partial[torch.Tensor]]]:
+def _index(file: Path) -> dict[str, Stored]:
     """The safetensors library maps a file whole, which a board with less memory refuses."""
     size = file.stat().st_size
     with file.open("rb") as stream:
@@ -78,16 +161,6 @@ def _index(file: Path) -> dict[str, tuple[torch.Size, functools.partial[torch.Te
             lambda match: _RENAMED.get(match[0], match[0]),
             plain_name(key),
         )
-        shape, offset = torch.Size(entry["shape"]), start + entry["data_offsets"][0]
-        index[name] = shape, functools.partial(_map, file, offset, shape, _TYPES[entry["dtype"]])
+        offset = start + entry["data_offsets"][0]
+        index[name] = Stored(file, offset, torch.Size(entry["shape"]), _TYPES[entry["dtype"]])
     return index
-
-
-def _map(
-    file: Path, offset: int, shape: torch.Size, stored: torch.dtype, wanted: torch.dtype
-) -> torch.Tensor:
-    lead, count = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
-    with file.open("rb") as stream:
-        length = lead + count * stored.itemsize
-        memory = mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=offset - lead)
-    return torch.frombuffer(memory, dtype=stored, count=count, offset=lead).view(shape).to(wanted)

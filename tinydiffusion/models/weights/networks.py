@@ -1,42 +1,34 @@
-"""Loads the networks, strictly."""
+"""Loads the networks for the engines: strictly, and without changing torch for other threads."""
 
 from __future__ import annotations
 
+import threading
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from accelerate import init_empty_weights
 from diffusers.models.attention_processor import Attention
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tinydiffusion.errors import CellFailed, first_line
 from tinydiffusion.models.architectures import construct
-from tinydiffusion.models.weights.checkpoint import weight_files
-from tinydiffusion.models.weights.mapped import attach, plain_name
+from tinydiffusion.models.weights.layout import weight_files
+from tinydiffusion.models.weights.mapped import attach
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# While diffusers or transformers loads a network, it changes the default dtype and where new
+# parameters go for the whole process. Whatever makes or loads layers holds this lock.
+LOADING = threading.RLock()
+_thread = threading.local()
 
 
 def load(component: dict[str, Any], folder: Path, precision: str, mapped: bool = False) -> Any:
     """Both libraries fill missing weights with noise and carry on. Here that is an error."""
     try:
-        if mapped or not hasattr(diffusers, component["class"]):
-            with init_empty_weights():
-                module = construct(component)
-            missing = (attach if mapped else _fill)(module, weight_files(folder), DTYPES[precision])
-        else:
-            module, report = getattr(diffusers, component["class"]).from_pretrained(
-                folder,
-                torch_dtype=DTYPES[precision],
-                use_safetensors=True,
-                variant="fp16" if ".fp16" in weight_files(folder)[0].name else None,
-                output_loading_info=True,
-            )
-            missing = list(report["missing_keys"])
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        with LOADING:
+            module = without_weights(component)
+            missing = attach(module, weight_files(folder), DTYPES[precision], lazy=mapped)
+    except (OSError, ValueError, RuntimeError) as error:
         raise CellFailed(
             f"Cannot load {folder}: {first_line(error)} Download or save it again."
         ) from error
@@ -45,13 +37,24 @@ def load(component: dict[str, Any], folder: Path, precision: str, mapped: bool =
     return module.eval().requires_grad_(False)
 
 
-def _fill(module: Any, files: list[Path], dtype: torch.dtype) -> list[str]:
-    """Matches names whichever version of transformers wrote them."""
-    stored = {plain_name(k): t.to(dtype) for file in files for k, t in load_file(file).items()}
-    names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
-    found = {name: stored[plain_name(name)] for name in names if plain_name(name) in stored}
-    module.load_state_dict(found, strict=False, assign=True)
-    return [name for name in names if name not in found]
+def without_weights(component: dict[str, Any]) -> Any:
+    """The network with its buffers, and its parameters on the meta device."""
+    with LOADING:
+        _thread.empties = True
+        try:
+            return construct(component)
+        finally:
+            _thread.empties = False
+
+
+def _empty(module: torch.nn.Module, name: str, parameter: Any) -> torch.nn.Parameter | None:
+    """As accelerate's `init_empty_weights`, but only in the thread that asked for it."""
+    if not getattr(_thread, "empties", False) or parameter.is_meta:
+        return None
+    return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+register_module_parameter_registration_hook(_empty)
 
 
 class Cast(torch.nn.Module):

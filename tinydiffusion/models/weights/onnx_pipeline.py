@@ -7,17 +7,33 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed, Unsupported, first_line
 from tinydiffusion.files import write_json
+from tinydiffusion.host.cache import Cache
 from tinydiffusion.models.architectures import tokenizer_of
+from tinydiffusion.models.stage import Stage
 from tinydiffusion.models.weights.checkpoint import ONNX_FOLDERS
 
-if TYPE_CHECKING:
-    from tinydiffusion.models.model import Model
-
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
+
+
+class Model(Protocol):
+    """What is read here of `models.model.Model`, which is built on this folder."""
+
+    cell: Cell
+    cache: Cache
+    stages: dict[str, Stage]
+    outlines: dict[str, Any]
+    encoders: dict[str, Any]
+
+    @property
+    def is_plain(self) -> bool: ...
+    def at(self, **changes: Any) -> Model: ...
+    def component(self, stage: str) -> dict[str, Any]: ...
+    def scheduler(self) -> Any: ...
 
 
 def check_onnx_pipeline(model: Model) -> None:

@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import save_file
 
 from tinydiffusion.files import write_json
-from tinydiffusion.models.architectures import construct
 from tinydiffusion.models.weights.mapped import plain_name
+from tinydiffusion.models.weights.networks import LOADING, without_weights
 
 SHARD_BYTES = 2**29
 
 
 def write_random(component: dict[str, Any], seed: int, folder: Path) -> None:
-    with init_empty_weights():
-        network = construct(component)
+    network = without_weights(component)
     if hasattr(network, "save_config"):
         network.save_config(folder)
         stem = "diffusion_pytorch_model"
@@ -28,7 +26,7 @@ def write_random(component: dict[str, Any], seed: int, folder: Path) -> None:
         network.config.save_pretrained(folder)
         stem = "model"
     places: dict[str, str] = {}
-    with torch.random.fork_rng(devices=[]):
+    with LOADING, torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         for number, shard in enumerate(_shards(network), start=1):
             file = f"{stem}-{number:05d}.safetensors"

@@ -1,10 +1,13 @@
-"""Converts a one-file checkpoint, in the original Stable Diffusion layout, to a folder."""
+"""Converts a one-file checkpoint or VAE, in the original Stable Diffusion layout, to a folder."""
 
 from __future__ import annotations
 
+import inspect
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from tinydiffusion.errors import CellFailed, first_line
 from tinydiffusion.files import write_json
@@ -16,59 +19,162 @@ _MODELS_BY_TEXT_WIDTH = {
     1280: "model=sdxl_refiner",
     2048: "model=sdxl",
 }
+# Empty tensors by which a file says how it was trained, and the scheduler's setting for each.
+MARKERS: dict[str, dict[str, Any]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+}
+_CLIP = "cond_stage_model.transformer."
 
 
-def convert(file: Path, model: str, source: Path, folder: Path) -> None:
-    """Such a file has no config, vocabulary or prediction type, so `model` supplies them.
-
-    `source` is a folder with that model's tokenizers.
-    """
-    import diffusers
-
+def check(file: Path, model: str, needs_vae: bool) -> None:
+    """Refuses what the header alone shows to be wrong."""
     parts = architecture(model)
     if "unet" not in parts:
         raise CellFailed(
             f"model={model} loads from a hub id or a diffusers folder: its one-file checkpoints "
             "rarely hold the text encoders."
         )
-    _check_text_width(file, model)
-    with tempfile.TemporaryDirectory() as configs:
+    shapes = _shapes(file)
+    widths = [
+        shape[-1]
+        for key, shape in shapes.items()
+        if key.startswith("model.diffusion_model.") and key.endswith("attn2.to_k.weight")
+    ]
+    if not widths:
+        raise CellFailed(
+            f"{file} holds no Stable Diffusion UNet. If it is a LoRA or a VAE, give it as lora= "
+            "or vae=."
+        )
+    if widths[0] != parts["unet"]["config"].get("cross_attention_dim", 1280):
+        fix = _MODELS_BY_TEXT_WIDTH.get(widths[0], "a diffusers folder")
+        raise CellFailed(
+            f"{file} does not fit model={model}. Its text width is {widths[0]}: use {fix}."
+        )
+    if needs_vae and not _has_vae(shapes):
+        raise CellFailed(f"{file} holds no VAE. Add one with vae=.")
+
+
+def convert(file: Path, model: str, source: Path, folder: Path) -> dict[str, Any]:
+    """Such a file has no config or vocabulary, so `model` supplies them.
+
+    `source` is a folder with that model's tokenizers.
+    """
+    import diffusers
+
+    from tinydiffusion.models.weights import library
+
+    parts, keys = architecture(model), _shapes(file)
+    with tempfile.TemporaryDirectory(dir=folder) as configs, library.loading() as warnings:
         _write_configs(model, source, Path(configs))
+        given = {"scheduler": _scheduler(parts["scheduler"], keys, warnings)}
+        if not _has_vae(keys):
+            given["vae"] = None
+        if f"{_CLIP}embeddings.position_embedding.weight" in keys:
+            given["text_encoder"] = _bare_clip(file, parts["text_encoder"])
         try:
             pipeline = getattr(diffusers, parts["index"]["_class_name"]).from_single_file(
-                str(file), config=configs, local_files_only=True
+                str(file), config=configs, local_files_only=True, **given
             )
         except Exception as error:  # the converter raises whatever its dictionary look-ups do
             raise CellFailed(
                 f"{file} is not a whole checkpoint of model={model} ({first_line(error)}). Name "
                 "the model that it was made from."
             ) from error
-    for name in filter(parts.__contains__, NETWORKS):
-        missing = [key for key, p in getattr(pipeline, name).named_parameters() if p.is_meta]
-        if missing:
-            raise CellFailed(f"{file} lacks {len(missing)} {name} weights, such as {missing[0]}.")
+    for name in NETWORKS:
+        if network := getattr(pipeline, name, None):
+            _check_whole(file, name, network)
     pipeline.save_pretrained(folder)
     for tokenizer in source.glob("tokenizer*"):
-        shutil.copytree(tokenizer, folder / tokenizer.name, dirs_exist_ok=True)
+        shutil.copytree(
+            tokenizer, folder / tokenizer.name, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
+    return {"warnings": warnings}
 
 
-def _check_text_width(file: Path, model: str) -> None:
+def convert_vae(file: Path, config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A VAE alone, under the original names or diffusers' own, or that of a whole checkpoint."""
+    import diffusers
+
+    from tinydiffusion.models.weights import library
+
+    keys = _shapes(file)
+    if not any(key.endswith("decoder.conv_in.weight") for key in keys):
+        raise CellFailed(f"{file} holds no Stable Diffusion VAE. For TAESD, use vae=taesd.")
+    write_json(folder / "config.json", config | {"_class_name": "AutoencoderKL"})
+    if any(key.startswith("decoder.up_blocks.") for key in keys):
+        shutil.copyfile(file, folder / "diffusion_pytorch_model.safetensors")
+        return {"warnings": []}
+    with library.loading() as warnings:
+        try:
+            vae = diffusers.AutoencoderKL.from_single_file(
+                str(file), config=str(folder), local_files_only=True
+            )
+        except Exception as error:  # as above
+            raise CellFailed(
+                f"{file} is not this model's kind of VAE ({first_line(error)})."
+            ) from error
+    _check_whole(file, "vae", vae)
+    vae.save_pretrained(folder)
+    return {"warnings": warnings}
+
+
+def _shapes(file: Path) -> dict[str, list[int]]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(file, "pt") as tensors:
-            keys = [k for k in list(tensors.keys()) if k.endswith("attn2.to_k.weight")]
-            keys = [k for k in keys if k.startswith("model.diffusion_model.")]
-            width = tensors.get_slice(keys[0]).get_shape()[-1] if keys else None
+        with safe_open(file, "numpy") as tensors:
+            return {key: tensors.get_slice(key).get_shape() for key in list(tensors.keys())}
     except SafetensorError as error:
         raise CellFailed(f"{file} is damaged ({error}). Download it again.") from error
-    if width is None:
-        raise CellFailed(f"{file} holds no Stable Diffusion UNet. Is it a LoRA or a VAE alone?")
-    if width != architecture(model)["unet"]["config"].get("cross_attention_dim", 1280):
-        fix = _MODELS_BY_TEXT_WIDTH.get(width, "a diffusers folder")
-        raise CellFailed(
-            f"{file} does not fit model={model}. Its text width is {width}: use {fix}."
+
+
+def _has_vae(keys: Collection[str]) -> bool:
+    return any(key.startswith(("first_stage_model.", "vae.")) for key in keys)
+
+
+def _check_whole(file: Path, name: str, network: Any) -> None:
+    missing = [key for key, parameter in network.named_parameters() if parameter.is_meta]
+    if missing:
+        raise CellFailed(f"{file} lacks {len(missing)} {name} weights, such as {missing[0]}.")
+
+
+def _scheduler(usual: dict[str, Any], keys: Collection[str], warnings: list[str]) -> Any:
+    """The model's, under the file's markers, which diffusers does not read."""
+    import diffusers
+
+    scheduler, settings = construct(usual), {}
+    for marker in MARKERS:
+        if marker in keys:
+            settings |= MARKERS[marker]
+    cls = type(scheduler)
+    if not settings.keys() <= inspect.signature(cls.__init__).parameters.keys():
+        warnings.append(
+            f"The file is marked for zero terminal SNR, which {cls.__name__} lacks, so its "
+            "default scheduler is DDIM."
         )
+        cls, settings = diffusers.DDIMScheduler, settings | {"clip_sample": False}
+    config = {key: value for key, value in scheduler.config.items() if not key.startswith("_")}
+    return cls.from_config(config | settings) if settings else scheduler
+
+
+def _bare_clip(file: Path, component: dict[str, Any]) -> Any:
+    """Files that descend from NovelAI's have no `text_model.` in CLIP's names."""
+    from safetensors import safe_open
+
+    from tinydiffusion.models.weights.mapped import plain_name
+    from tinydiffusion.models.weights.networks import without_weights
+
+    encoder = without_weights(component)
+    names = {_CLIP + plain_name(name): name for name, _ in encoder.named_parameters()}
+    with safe_open(file, "pt") as tensors:
+        stored = names.keys() & set(tensors.keys())
+        weights = {names[key]: tensors.get_tensor(key).float() for key in stored}
+    try:
+        encoder.load_state_dict(weights, strict=False, assign=True)
+    except RuntimeError as error:
+        raise CellFailed(f"The text encoder in {file} is not this model's.") from error
+    return encoder
 
 
 def _write_configs(model: str, source: Path, folder: Path) -> None:

@@ -1,0 +1,67 @@
+"""Which of a network's files hold its weights: the ones that diffusers and transformers read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from tinydiffusion.errors import CellFailed
+from tinydiffusion.files import read_json
+
+NO_PICKLES = (
+    "Pickled weights (.bin, .ckpt, .pt) can run code when opened, so they are never loaded. "
+    "Use the model's .safetensors files."
+)
+# In the libraries' order: diffusers prefers an index of shards, and transformers a whole file.
+_ENTRY_FILES = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.fp16.json",
+    "diffusion_pytorch_model.safetensors.fp16.index.json",
+    "diffusion_pytorch_model.fp16.safetensors",
+    "model.fp16.safetensors",
+    "model.safetensors.index.fp16.json",
+)
+
+
+def choose(names: Collection[str], local: Callable[[str], Path], place: str) -> list[str]:
+    """Of the files in a network's folder, its weights, or their fp16 variant if that is all.
+
+    `local` gives the path at which one of them can be read, and `place` names the folder.
+    """
+    entry = next((name for name in _ENTRY_FILES if name in names), None)
+    if entry is None:
+        others = sorted(name for name in names if name.endswith(".safetensors"))
+        if others:
+            raise CellFailed(
+                f"{place} has {others[0]}, a name that diffusers does not read. Rename it "
+                "diffusion_pytorch_model.safetensors, or model.safetensors for a text encoder."
+            )
+        pickles = f" {NO_PICKLES}" if any(name.endswith(".bin") for name in names) else ""
+        raise CellFailed(f"{place} has no .safetensors file.{pickles}")
+    if entry.endswith(".safetensors"):
+        return [entry]
+    index = local(entry)
+    try:
+        shards = sorted(set(read_json(index)["weight_map"].values()))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CellFailed(f"{entry} in {place} is damaged. Download or save it again.") from error
+    missing = [name for name in shards if name not in names or not name.endswith(".safetensors")]
+    if missing or not shards:
+        raise CellFailed(
+            f"{place} lacks {missing[0] if missing else 'the shards'} that {entry} lists. Download "
+            "or save it again."
+        )
+    return shards
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = [file.name for file in folder.glob("*") if file.is_file()]
+    return [folder / name for name in choose(names, folder.joinpath, str(folder))]
+
+
+def variant_of(folder: Path) -> str | None:
+    """As `from_pretrained` takes it."""
+    return "fp16" if ".fp16" in weight_files(folder)[0].name else None
