@@ -1,8 +1,10 @@
 """An engine that goes wrong in a chosen way. It also shows how little a new engine needs."""
 
 import ctypes
+import hashlib
 import itertools
 import os
+import threading
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -33,7 +35,7 @@ class Faulty(StageEngine):
 
                 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
                 raise Unsupported("Nobody will read this.")
-            case "meet":  # returns only once workers on two cards have been running at once
+            case "meet":  # returns only once workers on two GPUs have been running at once
                 Path(f"at-{os.environ['CUDA_VISIBLE_DEVICES']}").touch()
                 while len(list(Path().glob("at-*"))) < 2:
                     time.sleep(0.05)
@@ -56,9 +58,22 @@ class Faulty(StageEngine):
             time.sleep(1.5 if next(numbers) < 3 else 0)
             return vae(latents)
 
+        def logged(latents):
+            with Path("runs.log").open("a") as log:
+                print(self.cell.options["fault"], file=log)
+            return vae(latents)
+
         def spike(latents):
             torch.ones(500 * 2**20, dtype=torch.uint8)
-            return vae(latents)
+            return logged(latents)
+
+        def spin():  # as OpenMP's threads do with OMP_WAIT_POLICY=active, outside the GIL
+            block = bytes(2**24)
+            while True:
+                hashlib.sha256(block)
+
+        if self.cell.options["fault"] == "spin":
+            threading.Thread(target=spin, daemon=True).start()
 
         return calls | {
             "one_nan": {"vae": one_nan},
@@ -66,4 +81,6 @@ class Faulty(StageEngine):
             "wrong": {"unet": lambda *inputs: unet(*inputs) * 1.02},
             "slow_start": {"vae": slow_start},
             "spike": {"vae": spike},
+            "logged": {"vae": logged},
+            "spin": {"vae": logged},
         }.get(self.cell.options["fault"], {})

@@ -15,6 +15,15 @@ def test_identical_cells_are_rarely_called_different(rounds):
     assert share_called(0, rounds, 4000) <= 0.05
 
 
+@pytest.mark.parametrize(("rounds", "noise"), [(6, 1), (15, 2)])
+def test_looking_after_every_round_does_not_add_false_alarms(rounds, noise):
+    assert share_called(0, rounds, 1500, auto=True, noise=noise) <= 0.05
+
+
+def test_auto_does_not_stop_before_it_can_tell_five_percent_from_a_tie():
+    assert share_called(0.05, 25, 200, auto=True) >= 0.9
+
+
 def test_seven_rounds_find_a_tenth_nine_times_in_ten_and_three_do_not():
     assert share_called(0.1, 7, 2000) >= 0.9 > share_called(0.1, 3, 2000)
 
@@ -51,13 +60,25 @@ def test_a_tie_is_known_to_be_within_five_percent(ratio, text):
     assert ratio_text(ratio) == text
 
 
+def watched(card=None):
+    found = conditions.Conditions(card)
+    with found.watching():
+        pass
+    return found
+
+
 def test_warnings_of_an_unstable_cell_a_busy_machine_and_a_throttled_gpu(monkeypatch):
-    monkeypatch.setattr(conditions, "_others_s", lambda: 0)
-    assert conditions.Conditions(None).warnings([10, 10.1, 10.2]) == []
     monkeypatch.setattr(nvidia, "ask", lambda function, handle: 0x41)  # idle, and too hot
     monkeypatch.setattr(conditions, "MIN_WINDOW_S", 0)
-    watched = conditions.Conditions(nvidia.Card(None))
-    watched.look()
-    monkeypatch.setattr(conditions, "_others_s", lambda: 100)
-    busy, throttled, unstable = watched.warnings([10, 10, 15])
+    monkeypatch.setattr(conditions, "_others_s", iter([0, 100]).__next__)
+    busy, throttled, unstable = watched(nvidia.Card(None)).warnings([10, 10, 11, 13, 15])
     assert "Busy" in busy and throttled.endswith("by its temperature.") and "Unstable" in unstable
+
+
+def test_no_warning_of_one_slow_run_or_of_work_between_runs(monkeypatch):
+    monkeypatch.setattr(conditions, "MIN_WINDOW_S", 0)
+    monkeypatch.setattr(conditions, "_others_s", iter([0, 0, 100, 100]).__next__)
+    twice = watched()
+    with twice.watching():
+        pass
+    assert twice.warnings([10, 10.1, 10.2, 10.1, 15]) == []

@@ -10,7 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tinydiffusion.measure import preparation, worker
+from tinydiffusion.measure import alternation, preparation, worker
 from tinydiffusion.measure.progress import COULD_NOT_SAVE
 from tinydiffusion.measure.spawn import die_with
 from tinydiffusion.result import Result
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     parser.add_argument("--export", type=Path, help="only write the engine's files to this folder")
     parser.add_argument("--parent", type=int, help="end when this process does")
+    parser.add_argument("--neighbours", type=int, help="alternate its runs with this many others")
     args = parser.parse_args()
     folder = args.folder.resolve()
     if not (folder / "cell.json").is_file():
@@ -32,6 +33,8 @@ def main() -> None:
     gc.set_threshold(200_000)  # importing torch would otherwise spend seconds in collections
     if args.parent:
         die_with(args.parent)
+    if args.neighbours:
+        alternation.join(args.neighbours, preparation.import_networks)
     if args.prepare or args.export:
         preparation.prepare(folder, args.export)
         status = 0
@@ -39,7 +42,7 @@ def main() -> None:
         result = worker.run(folder)
         try:
             result.save(folder)
-        except OSError:  # the measurement is worth more than its pictures
+        except OSError:  # the measurement is worth more than its images
             shutil.rmtree(folder / "images", ignore_errors=True)
             try:
                 result.save(folder)

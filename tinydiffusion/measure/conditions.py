@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import psutil
 
@@ -13,36 +14,46 @@ from tinydiffusion.host.nvidia import Card
 
 MAX_OTHERS_SHARE = 0.15  # of the cores that the worker may use
 MIN_WINDOW_S = 1.0  # the system counts CPU time in hundredths
-MAX_VARIATION = 0.10
+MAX_SPREAD = 0.10
 
 
 class Conditions:
-    """Watches from its construction, at the first timed run."""
-
     def __init__(self, card: Card | None) -> None:
         self.card = card
         self.throttling: set[str] = set()
-        self._started, self._others_s = time.monotonic(), _others_s()
+        self._window_s = self._others_s = 0.0
 
-    def look(self) -> None:
-        """Right after a run, while the card is still under load."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """One timed run. What happens between two of them slows neither."""
+        started, others_s = time.monotonic(), _others_s()
+        yield
+        # First, while the GPU is still under load.
         self.throttling |= set(self.card.throttling() if self.card else ())
+        self._others_s += _others_s() - others_s
+        self._window_s += time.monotonic() - started
 
     def warnings(self, totals_ms: Sequence[float]) -> list[str]:
         found = []
-        window_s = time.monotonic() - self._started
-        share = (_others_s() - self._others_s) / window_s / len(_cores())
-        if window_s >= MIN_WINDOW_S and share > MAX_OTHERS_SHARE:
+        allowed_s = MAX_OTHERS_SHARE * self._window_s * len(_cores())
+        if self._window_s >= MIN_WINDOW_S and self._others_s > allowed_s:
             found.append(
                 f"Busy machine: other programs took over {MAX_OTHERS_SHARE:.0%} of the cores "
                 "during the timed runs."
             )
         if self.throttling:
             found.append(f"The GPU was throttled by its {' and '.join(sorted(self.throttling))}.")
-        several = len(totals_ms) > 2
-        if several and statistics.stdev(totals_ms) > MAX_VARIATION * statistics.fmean(totals_ms):
-            found.append(f"Unstable: the timed runs vary by over {MAX_VARIATION:.0%}.")
+        if len(totals_ms) > 2 and _spread(totals_ms) > MAX_SPREAD:
+            found.append(
+                f"Unstable: the middle half of the timed runs spans over {MAX_SPREAD:.0%}."
+            )
         return found
+
+
+def _spread(values: Sequence[float]) -> float:
+    """The figure that is shown is a median, which one slow run among five does not move."""
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return (high - low) / median
 
 
 def _cores() -> list[int]:

@@ -13,6 +13,7 @@ from typing import Protocol
 import psutil
 
 from tinydiffusion.host.nvidia import Card
+from tinydiffusion.measure import alternation
 from tinydiffusion.result import Peaks
 
 MB = 2**20
@@ -48,6 +49,7 @@ class SampledGauge:
 
     def _poll(self) -> None:
         while not self._closed.wait(SAMPLE_INTERVAL_S):
+            alternation.awake.wait()
             with self._lock:
                 self._peak = max(self._peak, self._read() or 0)
 

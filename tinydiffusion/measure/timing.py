@@ -7,7 +7,7 @@ import io
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from PIL import Image, PngImagePlugin
 from tinydiffusion.cell import Cell
 from tinydiffusion.files import publish
 from tinydiffusion.host import nvidia
-from tinydiffusion.measure import memory
+from tinydiffusion.measure import alternation, memory
 from tinydiffusion.measure.clock import Clock
 from tinydiffusion.measure.conditions import Conditions
 from tinydiffusion.measure.fidelity import check_generation
@@ -38,7 +38,7 @@ class Measurement:
     memory: dict[str, Peaks] = field(default_factory=dict)
     first_images: list[Image.Image] = field(default_factory=list)  # of the first timed run
     warnings: list[str] = field(default_factory=list)
-    flagged: list[int] = field(default_factory=list)  # the numbers of the blanked pictures
+    flagged: list[int] = field(default_factory=list)  # the numbers of the blanked images
 
 
 def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path) -> Measurement:
@@ -61,15 +61,16 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
         stack.callback(gc.unfreeze)
         gc.set_threshold(PYTHON_GC_THRESHOLD)
 
+        conditions = Conditions(card)
         for run in range(-cell.warmup, cell.runs):
+            if run >= 0:
+                alternation.pause()
             _report_image(folder, cell, run, measured.clocks)
-            if run <= 0:
-                conditions = Conditions(card)
-            before_j = card and card.energy_j()
-            clock = Clock.on(device)
-            generation = pipeline.generate(cell.prompt(max(run, 0)), clock)
-            after_j = card and card.energy_j()
-            conditions.look()
+            with conditions.watching() if run >= 0 else nullcontext():
+                before_j = card and card.energy_j()
+                clock = Clock.on(device)
+                generation = pipeline.generate(cell.prompt(max(run, 0)), clock)
+                after_j = card and card.energy_j()
             for name, gauge in gauges.items():
                 peaks[name].append(gauge.take_peak_mb())
             check_generation(generation)
@@ -83,6 +84,7 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
                 if before_j and after_j:
                     measured.energies_j.append(after_j - before_j)
             del generation
+        alternation.pause()  # so that no verification comes between the last runs of two cells
         measured.warnings = conditions.warnings(
             [c.total_ms for c in measured.clocks[cell.warmup :]]
         )
@@ -105,6 +107,7 @@ def result_fields(measured: Measurement, cell: Cell) -> dict[str, Any]:
     return {
         "denoiser_calls": calls or None,
         "flagged_images": measured.flagged if cell.safety_checker else None,
+        "alternated_with": alternation.neighbours(),
         "samples_ms": samples,
         "loop_samples_ms": loop,
         "stats_ms": {name: summarise(values) for name, values in (samples | loop).items()},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,16 +14,26 @@ from tinydiffusion.cell import Cell
 from tinydiffusion.files import digest
 from tinydiffusion.host import nvidia
 from tinydiffusion.host.machine import machine_id
-from tinydiffusion.measure import progress
+from tinydiffusion.measure import alternation, progress
 
 
 @contextmanager
 def turn(cell: Cell, folder: Path) -> Iterator[None]:
-    """`cell` is resolved. The system frees the lock however its holder ends."""
-    device = _device(cell.provider)
+    """`cell` is resolved. For workers that alternate, their driver holds the device."""
+    if alternation.arrive():
+        yield
+        return
+    with holding(cell.provider, cell.cache_dir, lambda phase: progress.report(folder, phase)):
+        yield
+
+
+@contextmanager
+def holding(provider: str, cache_dir: str, on_wait: Callable[[str], None]) -> Iterator[None]:
+    """The system frees the lock however its holder ends."""
+    device = _device(provider)
     name = f"{digest([machine_id(), device])}.lock"
     shared = os.environ.get("TINYDIFFUSION_LOCKS") or Path(tempfile.gettempdir(), "tinydiffusion")
-    for place in (Path(shared), Path(cell.cache_dir, "locks")):
+    for place in (Path(shared), Path(cache_dir, "locks")):
         lock = FileLock(place / name, mode=0o666)
         with suppress(OSError):
             place.mkdir(parents=True)
@@ -32,7 +42,7 @@ def turn(cell: Cell, folder: Path) -> Iterator[None]:
             lock.acquire(timeout=0)
         except Timeout:
             kind = "CPU" if device == "cpu" else "GPU"
-            progress.report(folder, f"{progress.WAITING} for another command to leave the {kind}")
+            on_wait(f"{progress.WAITING} for another command to leave the {kind}")
             lock.acquire(poll_interval=0.25)
         except OSError:
             continue
@@ -45,5 +55,5 @@ def turn(cell: Cell, folder: Path) -> Iterator[None]:
 
 def _device(provider: str) -> str:
     if provider in nvidia.PROVIDERS:
-        return next((card.uuid for card in nvidia.visible_cards()), "gpu")
+        return next((gpu.uuid for gpu in nvidia.visible_cards()), "gpu")
     return "cpu" if provider == "cpu" else "gpu"

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from tinydiffusion.analysis.table import printable
 from tinydiffusion.measure.progress import WAITING
 from tinydiffusion.result import Result
 
@@ -21,19 +22,26 @@ class Display:
     def __init__(self, console: Console, cells: int) -> None:
         self.console, self.cells = console, cells
         self.live = Live(console=console, auto_refresh=False, transient=True)
+        self._together = 1  # the cells that are running now, and have no result yet
         self._done, self._label, self._logged_phase = 0, "", ""
         self._durations_s: list[float] = []
         self._started = self._logged_at = time.monotonic()
 
-    def begin(self, label: str) -> None:
+    def begin(self, label: str, *neighbours: str) -> None:
+        self._together = 1 + len(neighbours)
+        if neighbours:
+            others = neighbours[0] if len(neighbours) == 1 else f"{len(neighbours)} others"
+            label = f"{label}, alternating with {others}"
         self._label = f"[{self._done + 1}/{self.cells}] {label}"
         self._started = self._logged_at = time.monotonic()
 
     def update(self, phase: str, cell_left_s: float | None) -> None:
         now = time.monotonic()
         left_s = self.seconds_left(now - self._started, cell_left_s)
-        left = "time left unknown" if left_s is None else f"about {_clock(left_s)} left"
-        line = Text(f"{self._label}: {phase} ({_clock(now - self._started)} in, {left})")
+        left = "time left unknown" if left_s is None else f"about {duration(left_s)} left"
+        line = Text(
+            printable(f"{self._label}: {phase} ({duration(now - self._started)} in, {left})")
+        )
         if self.console.is_terminal:
             self.live.update(line, refresh=True)
         elif phase != self._logged_phase and (
@@ -50,8 +58,9 @@ class Display:
             usual_s = elapsed_s + cell_left_s
         else:
             return None
-        this_s = max(usual_s - elapsed_s, 0) if cell_left_s is None else cell_left_s
-        return this_s + usual_s * (self.cells - self._done - 1)
+        if cell_left_s is None:
+            cell_left_s = max(usual_s * self._together - elapsed_s, 0)
+        return cell_left_s + usual_s * (self.cells - self._done - self._together)
 
     def finish(self, label: str, result: Result) -> None:
         elapsed_s = time.monotonic() - self._started
@@ -60,14 +69,16 @@ class Display:
         if result.status == "ok":
             self._durations_s.append(elapsed_s)
         self._done += 1
+        self._together = max(self._together - 1, 1)
         self._started = time.monotonic()
         left_s = self.seconds_left(0, None) if self._done < self.cells else None
-        left = "" if left_s is None else f" (about {_clock(left_s)} left)"
+        left = "" if left_s is None else f" (about {duration(left_s)} left)"
         self.live.update("")
         status = (result.status, _STYLES[result.status])
-        line = Text.assemble(f"[{self._done}/{self.cells}] {label}: ", status, f": {outcome}{left}")
+        start = printable(f"[{self._done}/{self.cells}] {label}: ")
+        line = Text.assemble(start, status, printable(f": {outcome}{left}"))
         self.console.print(line, soft_wrap=True)
 
 
-def _clock(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")

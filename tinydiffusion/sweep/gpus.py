@@ -1,4 +1,4 @@
-"""On a host with several GPUs of one kind, cells run side by side, one to a card."""
+"""On a host with several GPUs of one kind, cells run side by side, one to a GPU."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from tinydiffusion.result import Result
 from tinydiffusion.sweep.process import run_cell
 
 
-def shared_cards() -> list[str]:
-    """Their UUIDs. Another kind of card would make the cells' times incomparable."""
-    cards = nvidia.visible_cards()
-    return [card.uuid for card in cards if card.name == cards[0].name]
+def shared_gpus() -> list[str]:
+    """Their UUIDs. Another kind of GPU would make the cells' times incomparable."""
+    gpus = nvidia.visible_cards()
+    return [gpu.uuid for gpu in gpus if gpu.name == gpus[0].name]
 
 
-def wants_a_card(folder: Path) -> bool:
+def wants_a_gpu(folder: Path) -> bool:
     """If `auto` then ends on the CPU, the workers still take turns there."""
     cell = Cell.load(folder)
     automatic = engine_class(cell.engine_class).automatic(exporting=False)
     return (automatic[0] if cell.provider == "auto" else cell.provider) in nvidia.PROVIDERS
 
 
-def side_by_side(folders: Sequence[Path], cards: Sequence[str]) -> Iterator[tuple[Path, Result]]:
+def side_by_side(folders: Sequence[Path], gpus: Sequence[str]) -> Iterator[tuple[Path, Result]]:
     """In the order in which they finish. A worker ends with the driver, so threads need no join."""
     waiting: queue.SimpleQueue[Path | None] = queue.SimpleQueue()
     finished: queue.SimpleQueue[tuple[Path, Result] | Exception] = queue.SimpleQueue()
@@ -37,17 +37,17 @@ def side_by_side(folders: Sequence[Path], cards: Sequence[str]) -> Iterator[tupl
         if stopped.is_set():
             raise SystemExit  # ends this thread, and on the way out its worker
 
-    def serve(card: str) -> None:
+    def serve(gpu: str) -> None:
         try:
             while not stopped.is_set() and (folder := waiting.get()):
-                finished.put((folder, run_cell(folder, check, {"CUDA_VISIBLE_DEVICES": card})))
+                finished.put((folder, run_cell(folder, check, {"CUDA_VISIBLE_DEVICES": gpu})))
         except Exception as error:
             finished.put(error)
 
-    for item in [*folders, *[None] * len(cards)]:
+    for item in [*folders, *[None] * len(gpus)]:
         waiting.put(item)
-    for card in cards:
-        threading.Thread(target=serve, args=[card], daemon=True).start()
+    for gpu in gpus:
+        threading.Thread(target=serve, args=[gpu], daemon=True).start()
     try:
         for _ in folders:
             if isinstance(answer := finished.get(), Exception):

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import queue
 import shutil
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, Self
 
 import psutil
 from filelock import FileLock
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import engine_libraries
 from tinydiffusion.errors import explain_os_error
 from tinydiffusion.host.machine import describe_machine
-from tinydiffusion.measure import progress
+from tinydiffusion.measure import alternation, progress
 from tinydiffusion.measure.spawn import explain_exit, from_outside, kill_tree, worker_command
 from tinydiffusion.result import Result
 
@@ -32,28 +35,39 @@ class Ending(NamedTuple):
     transient: bool = False  # nothing about the cell itself was wrong
 
 
+def _unwatched(phase: str, left_s: float | None) -> None:
+    pass
+
+
 def run_cell(
-    folder: Path,
-    on_progress: OnProgress = lambda phase, left_s: None,
-    environment: Mapping[str, str] | None = None,
+    folder: Path, on_progress: OnProgress = _unwatched, environment: Mapping[str, str] | None = None
 ) -> Result:
     """A cell that has its result, or is getting it from a cluster's job, does not run twice."""
     try:
         with FileLock(folder / ".lock"):
             if not (folder / "result.json").exists():
-                ending = run_worker(folder, on_progress, environment=environment)
-                if not (folder / "result.json").exists():
-                    return record_failure(folder, ending)
+                return outcome(folder, run_worker(folder, on_progress, environment=environment))
     except OSError as error:
-        cause = explain_os_error(error) or f"The worker could not start: {error}."
-        return record_failure(folder, Ending(cause, transient=True))
+        return record_failure(folder, could_not_start(error))
     return Result.load(folder)
+
+
+def could_not_start(error: OSError) -> Ending:
+    return Ending(explain_os_error(error) or f"The worker could not start: {error}.", True)
+
+
+def outcome(folder: Path, ending: Ending) -> Result:
+    """The worker's own result, or else how it ended."""
+    if (folder / "result.json").exists():
+        return Result.load(folder)
+    return record_failure(folder, ending)
 
 
 def record_failure(folder: Path, ending: Ending) -> Result:
     """On a full disk the result may live only in this command's output."""
     cell = Cell.load(folder)
-    known = {"machine": describe_machine(cell.label), "transient": ending.transient}
+    machine = describe_machine(cell.label, libraries=engine_libraries(cell))
+    known = {"machine": machine, "transient": ending.transient}
     result = Result.without_timings(cell, "failed", ending.cause, **known)
     shutil.rmtree(folder / "images", ignore_errors=True)
     with suppress(OSError):
@@ -65,55 +79,111 @@ def run_worker(
     folder: Path, on_progress: OnProgress, *flags: str, environment: Mapping[str, str] | None = None
 ) -> Ending:
     """Returns how the worker ended, for when it left no answer of its own."""
-    cell = Cell.load(folder)
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_TRACKING_")}
-    (folder / progress.FILE).unlink(missing_ok=True)
-    with (folder / LOG).open("wb") as log:
-        worker = subprocess.Popen(
-            worker_command(folder, *flags, python=cell.python),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env={**inherited, "PYTHONIOENCODING": "utf-8", **(environment or {})},
-        )
-    try:
-        return _wait(worker, folder, cell.timeout, on_progress)
-    finally:
-        if worker.poll() is None:
-            kill_tree(worker.pid)
-            worker.wait()
+    with Worker(folder, *flags, environment=environment) as worker:
+        ending = worker.wait(on_progress)
+    assert ending is not None  # only a worker with neighbours pauses
+    return ending
+
+
+class Worker:
+    """A cell's process. With `neighbours`, it pauses before each timed run until it is resumed."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *flags: str,
+        environment: Mapping[str, str] | None = None,
+        neighbours: int = 0,
+    ) -> None:
+        cell = Cell.load(folder)
+        self.folder, self.timeout = folder, cell.timeout
+        self._phase, self._spent_s, self._cpu_s = "starting", 0.0, 0.0
+        self._pauses: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._linked = bool(neighbours)
+        if neighbours:
+            flags = (*flags, f"--neighbours={neighbours}")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLFLOW_TRACKING_")}
         (folder / progress.FILE).unlink(missing_ok=True)
-
-
-def _wait(
-    worker: subprocess.Popen[bytes], folder: Path, timeout: float | None, on_progress: OnProgress
-) -> Ending:
-    started = looked = last_poll = time.monotonic()
-    phase, used_s = "starting", 0.0
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            return _ending(worker.wait(POLL_S), folder, phase)
-        if latest := progress.read(folder):
-            phase = latest[0]
-            on_progress(*latest)
-        now = time.monotonic()
-        if phase.startswith(progress.WAITING):  # for another command, which is not the cell's time
-            started += now - last_poll
-        if phase.startswith((progress.WAITING, progress.FETCHING)):
-            looked = now
-        last_poll = now
-        if timeout is not None and now - started > timeout:
-            return Ending(
-                f"Timed out after {timeout:g} s, at: {phase}. Raise timeout= to allow more."
+        with (folder / LOG).open("wb") as log:
+            self.process = subprocess.Popen(
+                worker_command(folder, *flags, python=cell.python),
+                bufsize=0,
+                stdin=subprocess.PIPE if neighbours else subprocess.DEVNULL,
+                stdout=subprocess.PIPE if neighbours else log,
+                stderr=log,
+                env={**inherited, "PYTHONIOENCODING": "utf-8", **(environment or {})},
             )
-        if now - looked > STALL_S:
-            before_s, used_s, looked = used_s, _cpu_s(worker.pid), now
-            if abs(used_s - before_s) < STALL_S / 50:
-                return Ending(f"The worker hung: it sat idle for {STALL_S:g} s, at: {phase}.")
+        if self.process.stdout:
+            threading.Thread(target=self._listen, args=[self.process.stdout], daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self.process.poll() is None:
+            kill_tree(self.process.pid)
+            self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
+        (self.folder / progress.FILE).unlink(missing_ok=True)
+
+    def resume(self) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):  # it has died, which `wait` reports
+            self.process.stdin.write(b"\n")
+
+    def wait(self, on_progress: OnProgress = _unwatched, counts: bool = True) -> Ending | None:
+        """Until it ends, or pauses (None). `counts` is whether this time is held to `timeout`."""
+        looked = last_poll = time.monotonic()
+        while True:
+            paused = self._sleep()
+            if latest := progress.read(self.folder):
+                self._phase = latest[0]
+            if not paused and (code := self.process.poll()) is not None:
+                return _ending(code, self.folder, self._phase)
+            if latest:
+                on_progress(*latest)
+            now, phase = time.monotonic(), self._phase
+            if counts and not phase.startswith(progress.WAITING):  # for another command
+                self._spent_s += now - last_poll
+            if phase.startswith((progress.WAITING, progress.FETCHING)):
+                looked = now
+            last_poll = now
+            if self.timeout is not None and self._spent_s > self.timeout:
+                late = f"Timed out after {self.timeout:g} s, at: {phase}."
+                return Ending(f"{late} Raise timeout= to allow more.")
+            if paused:
+                return None
+            if now - looked > STALL_S:
+                before_s, self._cpu_s, looked = self._cpu_s, _cpu_s(self.process.pid), now
+                if abs(self._cpu_s - before_s) < STALL_S / 50:
+                    return Ending(f"The worker hung: it sat idle for {STALL_S:g} s, at: {phase}.")
+
+    def _sleep(self) -> bool:
+        """For `POLL_S` at most. True if it has paused."""
+        if self._linked:
+            try:
+                self._linked = self._pauses.get(timeout=POLL_S)
+            except queue.Empty:
+                return False
+            if self._linked:
+                return True
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(POLL_S)
+        return False
+
+    def _listen(self, output: IO[bytes]) -> None:
+        with output:
+            for line in output:
+                if line.endswith(alternation.PAUSED):
+                    self._pauses.put(True)
+        self._pauses.put(False)
 
 
 def _ending(code: int, folder: Path, phase: str) -> Ending:
-    phase = (progress.read(folder) or (phase,))[0]
     if code == progress.COULD_NOT_SAVE:
         cause = f"The result could not be written to {folder}. Free some space there, and resume."
         return Ending(cause, transient=True)

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
 from tinydiffusion.analysis.groups import Group, Stored, gather
 from tinydiffusion.analysis.rows import csv_row, merge_csv
-from tinydiffusion.analysis.table import print_table
+from tinydiffusion.analysis.table import print_table, printable
+from tinydiffusion.cell import Cell
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.result import Result
-from tinydiffusion.sweep import gpus as cards
+from tinydiffusion.sweep import alternating, gpus
+from tinydiffusion.sweep.auto_rounds import AutoRounds
 from tinydiffusion.sweep.display import Display
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
 from tinydiffusion.sweep.process import LOG, Ending, record_failure, run_cell
-from tinydiffusion.sweep.reporting import REPORT, write_sweep_report
+from tinydiffusion.sweep.reporting import write_sweep_report
 from tinydiffusion.sweep.tracking.store import Store, table_link
 from tinydiffusion.sweep.tracking.tracker import UNDELIVERED, Tracker
 
@@ -29,8 +34,14 @@ Launcher = Callable[[Sequence[Path]], str]
 CSV_INTERVAL_S = 60  # the files are rewritten whole, so not after every short cell
 
 
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def plain_console(quiet: bool = False, stderr: bool = False) -> Console:
-    return Console(
+    """It prints text as text: neither markup nor escape codes take effect."""
+    return _PlainConsole(
         markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, stderr=stderr
     )
 
@@ -41,6 +52,7 @@ class Ledger:
     def __init__(self, sweep: Sweep, tracker: Tracker, console: Console) -> None:
         self.sweep, self.tracker, self.console = sweep, tracker, console
         self.results: dict[Path, Result] = {}
+        self.report: Path | None = None  # the page, once this command has written it
         self._written_at = time.monotonic()
 
     def add(self, folder: Path, result: Result) -> None:
@@ -60,6 +72,10 @@ class Ledger:
 
     def groups(self) -> list[Group]:
         return gather(self._stored().values())
+
+    @property
+    def missing(self) -> list[Path]:
+        return [folder for folder in self.sweep.folders if folder not in self.results]
 
     @property
     def good(self) -> bool:
@@ -97,28 +113,42 @@ def keeping(
 
 
 def run_sweep(
-    sweep: Sweep, store: Store | None, console: Console, launcher: Launcher | None = None
+    sweep: Sweep,
+    store: Store | None,
+    console: Console,
+    launcher: Launcher | None = None,
+    more: Callable[[Ledger], bool] | None = None,
 ) -> Ledger:
+    """`more` is asked whenever every cell has its result. It returns True if it has added cells."""
     shown = shown_path(sweep.path)
     close_abandoned(store, console, but=sweep)
     with keeping(sweep, store, console) as ledger:
-        missing = [folder for folder in sweep.folders if folder not in ledger.results]
-        some = f"{len(missing)} of " * bool(ledger.results)
-        console.print(f"{some}{len(sweep.cells)} cell{'s' * (len(sweep.cells) > 1)} in {shown}")
-        display = Display(console, len(missing))
+        some = f"{len(ledger.missing)} of " if ledger.results else ""
+        if count := len(sweep.cells):
+            console.print(f"{some}{count} cell{'s' if count > 1 else ''} in {shown}")
+        display = Display(console, 0)
+        auto = AutoRounds(sweep, sweep.budget_s, console.print) if sweep.budget_s else None
         try:
-            for folder, result in _run(sweep, missing, display, launcher):
-                display.finish(sweep.cells[folder.name], result)
-                ledger.add(folder, result)
+            while True:
+                display.cells += len(ledger.missing)
+                for folder, result in _run(ledger, display, launcher):
+                    display.finish(sweep.cells[folder.name], result)
+                    ledger.add(folder, result)
+                    if auto:
+                        auto.charge()
+                added = auto.go_on(ledger.groups()) if auto else more and more(ledger)
+                if not added:
+                    break
         finally:
             display.live.stop()
             print_table(console, ledger.groups())
 
     if any(result.status == "failed" for result in ledger.results.values()):
         console.print(f"Each cell's folder has its {LOG}.")
-    console.print(f"Pictures, result files and results.csv: {shown}")
-    if (sweep.path / REPORT).exists():
-        console.print(f"Report: {shown / REPORT / 'report.html'}")
+    has_csv = (sweep.path / "results.csv").exists()
+    console.print(f"Images{', results.csv' if has_csv else ''} and result files: {shown}")
+    if ledger.report:
+        console.print(f"Report: {shown_path(ledger.report)}")
     if store and ledger.tracker.reachable:
         link = table_link(scrub(store.uri), sweep.mlflow)
         local = "To browse it in MLflow: tinydiffusion ui"
@@ -148,26 +178,36 @@ def shown_path(path: Path) -> Path:
 
 
 def _run(
-    sweep: Sweep, missing: Sequence[Path], display: Display, launcher: Launcher | None
+    ledger: Ledger, display: Display, launcher: Launcher | None
 ) -> Iterator[tuple[Path, Result]]:
+    """The caller adds each result to the ledger, from which the next round is arranged."""
+    sweep, missing = ledger.sweep, ledger.missing
     if launcher and missing:
         ending = Ending(launcher(missing), transient=True)
         for folder in missing:  # one that is still missing must not run on this machine instead
             done = (folder / "result.json").exists()
             yield folder, Result.load(folder) if done else record_failure(folder, ending)
         return
-    if len(missing) > 1 and len(uuids := cards.shared_cards()) > 1:
-        pooled = list(filter(cards.wants_a_card, missing))
+    if len(missing) > 1 and len(uuids := gpus.shared_gpus()) > 1:
+        pooled = list(filter(gpus.wants_a_gpu, missing))
         missing = [folder for folder in missing if folder not in pooled]
-        yield from cards.side_by_side(pooled, uuids)
+        yield from gpus.side_by_side(pooled, uuids)
     display.live.start()
-    for folder in missing:
-        display.begin(sweep.cells[folder.name])
-        yield folder, run_cell(folder, display.update)
+    for number, in_round in itertools.groupby(missing, lambda folder: Cell.load(folder).round):
+        if number and sweep.alternate:
+            batches = alternating.batches([*in_round], ledger.groups(), alternating.free_memory())
+        else:
+            batches = [alternating.Batch([folder]) for folder in in_round]
+        for batch in batches:
+            display.begin(*(sweep.cells[folder.name] for folder in batch.folders))
+            if len(batch.folders) > 1:
+                yield from alternating.run_together(batch, display.update)
+            else:
+                yield batch.folders[0], run_cell(batch.folders[0], display.update)
 
 
 def _write_report(ledger: Ledger) -> None:
     try:
-        write_sweep_report(ledger.sweep, ledger.groups())
+        ledger.report = write_sweep_report(ledger.sweep, ledger.groups())
     except OSError as error:
         ledger.console.print(f"warning: The report could not be written: {error.strerror}.")

@@ -1,0 +1,127 @@
+"""Keeps the workers of one round loaded and alternates their runs, so that they share its drift.
+
+Each round still has new processes, so what differs between processes stays in the interval.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from filelock import FileLock
+
+from tinydiffusion.analysis.groups import Group
+from tinydiffusion.cell import Cell
+from tinydiffusion.host import nvidia
+from tinydiffusion.measure.capacity import host_bytes
+from tinydiffusion.measure.memory import MB
+from tinydiffusion.measure.turns import holding
+from tinydiffusion.result import Result
+from tinydiffusion.sweep.process import Ending, OnProgress, Worker, could_not_start, outcome
+
+MAX_TOGETHER = 16  # an interruption loses the round of all of them
+MEMORY_SHARE = 2 / 3  # the rest is for verification, which comes after a peak is read
+
+
+class Memory(NamedTuple):
+    host_mb: float
+    gpu_mb: float
+
+
+class Batch(NamedTuple):
+    folders: list[Path]
+    provider: str = ""  # on which they alternate, if there are several
+
+
+def batches(folders: Sequence[Path], groups: Sequence[Group], room: Memory) -> list[Batch]:
+    """Splits one round. Cells with the same work and device go together, as far as they fit.
+
+    `groups` are the rounds so far, which have filled the cache and measured each cell's peaks.
+    """
+    known = {group.first.result.cell_id: group for group in groups if group.done}
+    found: list[Batch] = []
+    filling: dict[object, Batch] = {}
+    taken: dict[object, Memory] = defaultdict(lambda: Memory(0, 0))
+    for folder in folders:
+        group = known.get(Cell.load(folder).id)
+        needs = _needs(group) if group else None
+        if group is None or needs is None:
+            found.append(Batch([folder]))
+            continue
+        key = (group.work, group.config["provider"] == "cpu")
+        both = Memory(taken[key].host_mb + needs.host_mb, taken[key].gpu_mb + needs.gpu_mb)
+        fits = both.host_mb <= room.host_mb and both.gpu_mb <= room.gpu_mb
+        if key in filling and fits and len(filling[key].folders) < MAX_TOGETHER:
+            filling[key].folders.append(folder)
+            taken[key] = both
+        else:
+            filling[key], taken[key] = Batch([folder], group.config["provider"]), needs
+            found.append(filling[key])
+    return found
+
+
+def free_memory() -> Memory:
+    """What the workers that are loaded together may take."""
+    host = min(psutil.virtual_memory().available, host_bytes())
+    gpu = 0
+    for listed in nvidia.visible_cards()[:1]:
+        card = nvidia.Card.find(listed.uuid)
+        info = card and nvidia.ask("nvmlDeviceGetMemoryInfo", card.handle)
+        gpu = int(info.free) if info else 0
+    return Memory(host * MEMORY_SHARE / MB, gpu * MEMORY_SHARE / MB)
+
+
+def run_together(batch: Batch, on_progress: OnProgress) -> Iterator[tuple[Path, Result]]:
+    """Always in the same order, so that every run follows a neighbour's and none has warm caches.
+
+    Nothing is being timed when it yields.
+    """
+    cache_dir = Cell.load(batch.folders[0]).cache_dir
+    with ExitStack() as stack:
+        stack.enter_context(holding(batch.provider, cache_dir, lambda why: on_progress(why, None)))
+        workers, endings = [], dict[Path, Ending]()
+        for folder in batch.folders:
+            try:
+                stack.enter_context(FileLock(folder / ".lock"))
+                worker = Worker(folder, neighbours=len(batch.folders) - 1)
+                workers.append(stack.enter_context(worker))
+            except OSError as error:
+                endings[folder] = could_not_start(error)
+        on_progress("starting", None)
+        for worker in list(workers):
+            if ending := worker.wait(counts=False):  # the imports, which all do at once
+                endings[worker.folder] = ending
+                workers.remove(worker)
+                worker.close()
+        yield from ((folder, outcome(folder, ending)) for folder, ending in endings.items())
+        while workers:
+            for worker in list(workers):
+                worker.resume()
+                if ending := worker.wait(partial(_without_time_left, on_progress)):
+                    workers.remove(worker)
+                    worker.close()
+                    yield worker.folder, outcome(worker.folder, ending)
+
+
+def _needs(group: Group) -> Memory | None:
+    """None if a neighbour could change its figures, or if its needs are not known."""
+    host_mb = max(group.values(lambda result: result.peak_rss_mb), default=None)
+    if host_mb is None or group.config.get("memory") == "low":  # that counts on the page cache
+        return None
+    if group.config["provider"] == "cpu":
+        return Memory(host_mb, 0)
+    gpu_mb = max(group.values(lambda result: result.peak_gpu_mb), default=None)
+    own = all(result.memory.get("gpu", {}).get("scope") == "process" for result in group.done)
+    if gpu_mb and own and group.config["provider"] in nvidia.PROVIDERS:
+        return Memory(host_mb, gpu_mb)
+    return None
+
+
+def _without_time_left(on_progress: OnProgress, phase: str, left_s: float | None) -> None:
+    """A worker's own estimate leaves out its neighbours."""
+    on_progress(phase, None)
