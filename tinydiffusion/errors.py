@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import errno
+import warnings
 from collections.abc import Iterable
 
 
@@ -21,6 +22,15 @@ class CellFailed(Exception):
 
 class Transient(CellFailed):
     """Nothing about the cell itself was wrong, so a resume tries it again."""
+
+
+class InputWarning(UserWarning):
+    """A file was read, but not all of it, or not for certain as it was meant."""
+
+
+def warn(message: str) -> None:
+    """A Python warning, which the command line shows as one plain line."""
+    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> UsageError:

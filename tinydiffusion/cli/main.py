@@ -8,47 +8,30 @@ import gc
 import importlib
 import io
 import keyword
+import logging
 import signal
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from tinydiffusion.cli.parser import Parser
-from tinydiffusion.errors import UsageError
-from tinydiffusion.files import CONF, scrub
-from tinydiffusion.keys import Effect
-from tinydiffusion.version import __version__
+from tinydiffusion.errors import InputWarning, UsageError
+from tinydiffusion.files import scrub
 
 SUBCOMMANDS = {
     "doctor": "list the engines and providers that work on this machine",
     "export": "write a model's ONNX files or engines to a folder",
     "ui": "open MLflow on the latest sweep",
-    "report": "write one page of tables, plots and pictures for any sweeps",
+    "report": "write one page of tables, plots and images for any sweeps",
     "compare": "say what changed between two sweeps, and how sure that is",
     "import": "bring in results from other machines and tools",
     "tune": "search for the fastest settings, and write them to a config file",
     "resume": "run what an interrupted sweep still lacks",
+    "cache": "list the cache, or prune it by age or to a size",
 }
-_HELP = """\
-examples:
-  tinydiffusion -m engine=torch,ort height=64,128
-  tinydiffusion model=sd21 weights=random height=512 steps=2 -m engine=diffusers,ort
-  tinydiffusion model=sd15 prompt="a lighthouse, oil painting" provider=cuda
-  tinydiffusion best.yaml
-
-subcommands:
-{subcommands}
-
-groups (the default first):
-{groups}
-
-{keys}
-
-also: scheduler.accelerated, tracking.uri, tracking.enabled, tracking.experiment,
-hydra/launcher=slurm
-
-Results go under outputs/ in the current folder. The exit status is 0 if a cell is ok and none
-failed, 2 for a wrong command, and otherwise 1."""
+# These close abandoned sweeps themselves, with their own store, or have no use for sweeps.
+_ON_THEIR_OWN = ("resume", "import", "tune", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,79 +41,60 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    if words[:1] in (["-m"], ["--multirun"]) and words[1:] and words[1] in SUBCOMMANDS:
-        words[:2] = words[1], words[0]
     try:
-        if words and words[0] in SUBCOMMANDS:
-            return _subcommand(words[0], words[1:])
-        if words and (near := difflib.get_close_matches(words[0], SUBCOMMANDS, n=1, cutoff=0.75)):
-            raise UsageError(f"Unknown subcommand '{words[0]}'. Did you mean {near[0]}?")
-        return _sweep(words)
+        with _plain_notices():
+            return _dispatch(words)
     except (UsageError, OSError) as error:
-        print(f"error: {scrub(str(error))}", file=sys.stderr)
+        _say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print(
-            "Interrupted. Finished cells are kept; `tinydiffusion resume` runs the rest.",
-            file=sys.stderr,
-        )
+        _say("Interrupted. Finished cells are kept; `tinydiffusion resume` runs the rest.")
         return 1
 
 
-def _subcommand(name: str, words: list[str]) -> int:
-    if name not in ("resume", "import", "tune") and not {"-h", "--help"} & set(words):
-        from tinydiffusion.sweep import runner  # those three do this themselves, with their store
+def _dispatch(words: list[str]) -> int:
+    if words[:1] in (["-m"], ["--multirun"]) and words[1:] and words[1] in SUBCOMMANDS:
+        words[:2] = words[1], words[0]
+    if not words or words[0] not in SUBCOMMANDS:
+        first = words[0] if words and "=" not in words[0] else ""
+        if near := difflib.get_close_matches(first, SUBCOMMANDS, n=1, cutoff=0.75):
+            raise UsageError(f"Unknown subcommand '{first}'. Did you mean {near[0]}?")
+        from tinydiffusion.cli import sweep
+
+        return sweep.main(words, SUBCOMMANDS)
+    name, *rest = words
+    if name not in _ON_THEIR_OWN and not {"-h", "--help"} & set(rest):
+        from tinydiffusion.sweep import runner
 
         runner.close_abandoned(None, runner.plain_console(stderr=True))
     module = importlib.import_module(f"tinydiffusion.cli.{name}{'_' * keyword.iskeyword(name)}")
-    return int(module.main(words))
+    return int(module.main(rest))
 
 
-def _sweep(words: list[str]) -> int:
-    import yaml
+@contextmanager
+def _plain_notices() -> Iterator[None]:
+    """What Python callers get as a warning or a log record is one line here, and comes once."""
+    usual, seen = warnings.showwarning, set()
 
-    from tinydiffusion.config.plan import planned
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if not issubclass(category, InputWarning):
+            usual(message, category, *where, **more)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            _say(f"warning: {message}")
 
-    parser = Parser(description="What is the fastest way to run this Stable Diffusion model here?")
-    parser.add_overrides()
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
-    parser.add_argument("--version", action="version", version=__version__)
-    parser.epilog = _epilog()
-    args = parser.parse_intermixed_args(words)
-    with planned(args.overrides, args.multirun, args.config_dir) as plan:
-        if args.cfg:
-            configs = [asdict(settings) for settings in plan.settings]
-            print(scrub(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True)), end="")
-            return 0
-        from tinydiffusion.sweep.start import start_sweep
-
-        return 0 if start_sweep(plan, words).good else 1
-
-
-def _epilog() -> str:
-    from tinydiffusion.config.plan import GROUPS
-
-    defaults = ("tiny", "torch", "auto", "native", "default")
-    lines = []
-    for group in GROUPS:
-        names = [file.stem for file in (CONF / group).glob("*.yaml")]
-        names.sort(
-            key=lambda name: (name not in defaults, name.zfill(5) if name.isdigit() else name)
-        )
-        lines.append(f"  {group:<11} {', '.join(names)}")
-    subcommands = (f"  {name:<11} {purpose}" for name, purpose in SUBCOMMANDS.items())
-    return _HELP.format(subcommands="\n".join(subcommands), groups="\n".join(lines), keys=_keys())
+    log, handler = logging.getLogger("tinydiffusion"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    with warnings.catch_warnings(action="always", category=InputWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
 
 
-def _keys() -> str:
-    from tinydiffusion.config.settings import TYPED_KEYS
+def _say(text: str) -> None:
+    from tinydiffusion.analysis.table import printable
 
-    sections = []
-    for effect in Effect:
-        lines = [f"{effect.value} keys:"]
-        for name, key in TYPED_KEYS.items():
-            if key.effect is effect:
-                choices = f" ({', '.join(key.choices)})" if key.choices else ""
-                lines.append(f"  {name:<17} {key.about}{choices}")
-        sections.append("\n".join(lines))
-    return "\n\n".join(sections)
+    print(printable(scrub(text)), file=sys.stderr)

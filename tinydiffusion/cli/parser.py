@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,10 +11,13 @@ from tinydiffusion.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, subcommand: str = "", description: str | None = None) -> None:
+    def __init__(
+        self, subcommand: str = "", description: str | None = None, add_help: bool = True
+    ) -> None:
         super().__init__(
             prog=f"tinydiffusion {subcommand}".strip(),
             description=description,
+            add_help=add_help,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
 
@@ -23,6 +27,18 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with more group files"
         )
+        self.add_argument("-cn", "--config-name", metavar="NAME", help="your own primary config")
+        self.add_argument(
+            "-cp", "--config-path", metavar="DIR", help="as --config-dir, but its files beat ours"
+        )
+
+    def parse_intermixed_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
+        """`planned` takes --config-name and --config-path among the overrides."""
+        parsed = super().parse_intermixed_args(args)
+        for name in ("config_name", "config_path"):
+            if (value := getattr(parsed, name, None)) is not None:
+                parsed.overrides.append(f"--{name.replace('_', '-')}={value}")
+        return parsed
 
     def add_store(self) -> None:
         self.add_argument("--uri", help="the tracking store, if it is not the usual one")

@@ -10,17 +10,20 @@ from tinydiffusion.errors import UsageError
 from tinydiffusion.sweep.finding import find_folder
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.launcher import plugin_launcher
+from tinydiffusion.sweep.mending import mend
 from tinydiffusion.sweep.runner import plain_console, run_sweep
 from tinydiffusion.sweep.tracking.store import Store
 
 _ABOUT = """\
-Run the cells that have no result, and those that failed for an outside reason, such as a killed
-worker or a full disk. Finished cells stay as they are."""
+Run the cells that have no result or a damaged one, and those that failed for an outside reason,
+such as a killed worker or a full disk. Finished cells stay as they are."""
 
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("resume", _ABOUT)
-    parser.add_argument("sweep", nargs="?", default="latest", help="a folder; default: latest")
+    parser.add_argument(
+        "sweep", nargs="?", default="latest", help="a folder or a name; default: latest"
+    )
     parser.add_argument("--failed", action="store_true", help="run every failed cell again too")
     parser.add_store()
     args = parser.parse_args(words)
@@ -30,10 +33,8 @@ def main(words: Sequence[str]) -> int:
     if sweep.imported:
         raise UsageError(f"{path.name} was imported. Resume it on the machine that ran it.")
     store = Store.of(sweep, args.uri)
-    with planned(sweep.launcher) as plan:
+    with planned(sweep.launcher, multirun=True) as plan:
         launcher = plugin_launcher(plan)
-        with sweep.held():
-            for _, folder, result in sweep.results():
-                if folder and result.status == "failed" and (result.transient or args.failed):
-                    (folder / "result.json").unlink()
-        return 0 if run_sweep(sweep, store, plain_console(), launcher).good else 1
+        console = plain_console()
+        mend(sweep, args.failed, console.print)
+        return 0 if run_sweep(sweep, store, console, launcher).good else 1

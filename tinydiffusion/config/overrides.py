@@ -1,63 +1,176 @@
-"""Repairs `key=value` words that Hydra's grammar would reject or, worse, misread."""
+"""From `key=value` words to the values of each key, where Hydra's grammar alone would misread."""
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
+from hydra.errors import HydraException
 
-from tinydiffusion.config.settings import TYPED_KEYS
-from tinydiffusion.errors import UsageError
+from tinydiffusion.config.settings import PATH_KEYS, TEXT_KEYS
+from tinydiffusion.errors import UsageError, first_line
 
-# Free text never goes through Hydra, where a comma sweeps and `${...}` expands.
-VERBATIM = (
-    *(name for name, key in TYPED_KEYS.items() if key.kind == "text"),
-    "tracking.uri",
-    "tracking.experiment",
-)
+MAX_CELLS = 2_000
+MAX_BRACKETS = 20
+FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 # These may be swept, so each alternative is quoted: a path holds any character, and a group's
 # option cannot be an integer.
-QUOTED = (
-    *(name for name, key in TYPED_KEYS.items() if key.kind in ("image", "weights")),
-    "engine.python",
-    "resolution",
-)
+_QUOTED = (*PATH_KEYS, "engine.python", "resolution")
+_PLACES = (*PATH_KEYS, "engine.python", "cache_dir", "tracking.uri", "tracking.experiment", "name")
+_RESOLVER = re.compile(r"\$\{(oc\.env|now|hydra):")
+# Each of these says the same thing as its rivals, in another way.
+_RIVALS = {
+    "resolution": ("height", "width"),
+    "height": ("resolution",),
+    "width": ("resolution",),
+    "prompt": ("prompts_file",),
+    "prompts_file": ("prompt",),
+}
 
 
-def repair(words: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-    """The overrides for Hydra, and the values to set afterwards."""
-    overrides, verbatim = [], {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        if not equals and not key.startswith("~"):
-            raise UsageError(
-                f"'{word}' is not key=value. Put quotes around a value with spaces, as in "
-                'prompt="a red circle", and no space after a comma in a sweep.'
-            )
-        name = key.lstrip("+")
-        if name in VERBATIM:
-            verbatim[name] = value
-        elif name in QUOTED and not re.fullmatch(r"(glob|choice)\(.*\)", value):
-            parts = [value] if _exists(value) else value.split(",")
-            overrides.append(f"{key}={','.join(map(_quote_unless_null, parts))}")
-        else:
-            overrides.append(word)
-    return overrides, verbatim
+class Text(NamedTuple):
+    """Free text never goes through Hydra, where a comma sweeps and `${...}` expands."""
+
+    key: str
+    value: str | None
 
 
-def _quote_unless_null(value: str) -> str:
-    return value if value == "null" else quote(value)
+class Axis(NamedTuple):
+    word: str  # the whole sweep, as a sweeper plugin reads it
+    values: list[str | Text]  # each as one override. Of an interval, its two ends
+    discrete: bool = True
 
 
-def _exists(path: str) -> bool:
+def key_of(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")
+
+
+def rivals(words: Sequence[str]) -> set[str]:
+    """The keys that these words beat in a file or a preset, though they do not name them."""
+    keys = {key_of(word) for word in words}
+    unset = {key_of(word) for word in words if _unsets(word)}
+    return {rival for key in keys - unset for rival in _RIVALS.get(key, ())} - keys
+
+
+def to_axis(word: str, loader: ConfigLoader) -> Axis:
+    key, equals, value = word.partition("=")
+    name = key.lstrip("+~")
+    if not equals and not key.startswith("~"):
+        raise not_key_value(word)
+    if name in TEXT_KEYS and not _expands(name, value):
+        texts = [None] if _unsets(word) else _alternatives(value)
+        quoted = ("null" if text is None else quote(text) for text in texts)
+        return Axis(f"{name}={','.join(quoted)}", [Text(name, text) for text in texts])
+    word = repair(word)
+    override = parse(word, loader)
+    if not override.is_sweep_override():
+        return Axis(word, [word])
+    sweep = override.value()
+    if override.is_discrete_sweep():
+        values = _listed(override)
+    else:
+        values = [f"{end:g}" for end in (sweep.start, sweep.end)]  # type: ignore[union-attr]
+    if not values:
+        raise UsageError(f"'{word}' has no values.")
+    words: list[str | Text] = [f"{override.get_key_element()}={one}" for one in values]
+    return Axis(word, words, override.is_discrete_sweep())
+
+
+def repair(word: str) -> str:
+    """The same override, in a form that Hydra reads as it was meant."""
+    key, equals, value = word.partition("=")
+    name = key.lstrip("+")
+    if name == "experiment":  # most Hydra programs want the +, and ours is in the defaults list
+        return f"{name}={value}"
+    if not equals or (re.fullmatch(r"'.*'|\".*\"", value) and not _exists(value)):
+        return word
+    if name in FOLDER_KEYS or _expands(name, value):
+        return f"{key}={quote_text(value)}"
+    if name in _QUOTED and not re.fullmatch(r"(glob|choice)\(.*\)", value):
+        parts = [value] if _exists(value) else value.split(",")
+        return f"{key}={','.join(part if part == 'null' else quote(part) for part in parts)}"
+    if name == "resolution":
+        return f"{key}=" + re.sub(r"(?<=[(,]) *([0-9]+) *(?=[,)])", r"'\1'", value)
+    return word
+
+
+def parse(word: str, loader: ConfigLoader | None = None) -> Override:
+    shown = word if len(word) < 200 else f"{word[:60]}..."
+    bare = re.sub(r"'(?:[^'\\]|\\.)*'", "", word) if "'" in word else word
+    depths = itertools.accumulate((c in "([{") - (c in ")]}") for c in bare)
+    if max(depths, default=0) > MAX_BRACKETS:
+        raise UsageError(f"Cannot read '{shown}': it nests over {MAX_BRACKETS} brackets.")
+    if bare.count(",") >= MAX_CELLS:
+        raise too_many_cells()
     try:
-        return Path(path).expanduser().exists()
-    except (OSError, RuntimeError):
-        return False
+        override = OverridesParser.create().parse_override(word)
+    except (HydraException, ValueError) as error:
+        raise UsageError(f"Cannot read '{shown}': {first_line(error)}.") from error
+    override.config_loader = loader
+    return override
 
 
 def quote(text: str) -> str:
-    literal = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
-    return QuotedString(literal, Quote.single).with_quotes()
+    """For both layers: the override grammar, then OmegaConf's interpolation."""
+    return quote_text(literal(text))
+
+
+def literal(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+
+
+def quote_text(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def not_key_value(word: str) -> UsageError:
+    return UsageError(
+        f"'{word}' is not key=value. Put quotes around a value with spaces, as in "
+        'prompt="a red circle", and no space after a comma in a sweep.'
+    )
+
+
+def too_many_cells() -> UsageError:
+    return UsageError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
+
+
+def _listed(override: Override) -> list[str]:
+    """Hydra would list a whole range to shuffle it, so a range is measured first."""
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep):
+        if not sweep.step:
+            raise UsageError(f"'{override.input_line}' has a step of 0. Give another step.")
+        first = itertools.islice(replace(sweep, shuffle=False).range(), MAX_CELLS + 1)
+        if len(list(first)) > MAX_CELLS:
+            raise too_many_cells()
+    return list(override.sweep_string_iterator())
+
+
+def _alternatives(text: str) -> list[str | None]:
+    """`choice('a', 'b')` sweeps. Any other text is one value."""
+    item = r"""\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|null)\s*"""
+    if not re.fullmatch(rf"choice\({item}(?:,{item})*\)", text, re.S):
+        return [text]
+    return [parse(f"text={one.strip()}").value() for one in re.findall(item, text, re.S)]  # type: ignore[misc]
+
+
+def _unsets(word: str) -> bool:
+    """`null` may be a word in a prompt, which `~prompt` unsets."""
+    null = word.partition("=")[2] == "null" and key_of(word) not in ("prompt", "negative_prompt")
+    return null or word.startswith("~")
+
+
+def _expands(key: str, value: str) -> bool:
+    """`${oc.env:DATA}/sd15` names a place, but in a prompt it is text."""
+    return key in _PLACES and bool(_RESOLVER.search(value)) and not _exists(value)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111  (they never raise)

@@ -3,157 +3,240 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
-import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import reduce
 from pathlib import Path
-from typing import Any, cast
 
-from hydra import initialize_config_dir
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
+from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException, ValidationError
+from omegaconf import DictConfig, OmegaConf
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.config import hydra_settings
+from tinydiffusion.config.composer import FLAGS, Composer, Point, hydra_state
 from tinydiffusion.config.config_file import with_configs
-from tinydiffusion.config.overrides import repair
+from tinydiffusion.config.overrides import (
+    MAX_CELLS,
+    Axis,
+    Text,
+    key_of,
+    literal,
+    parse,
+    repair,
+    rivals,
+    to_axis,
+    too_many_cells,
+)
 from tinydiffusion.config.rounds import budget_seconds, planned_rounds
 from tinydiffusion.config.settings import Settings, to_cell
-from tinydiffusion.engines.base import install
-from tinydiffusion.errors import Unsupported, UsageError, first_line, unknown
-from tinydiffusion.files import CONF
-from tinydiffusion.models.families import check_request, known_index
+from tinydiffusion.errors import Unsupported, UsageError, unknown
+from tinydiffusion.models.families import NotReproducible, check_request, known_index
 
 GROUPS = ("model", "engine", "provider", "resolution", "scheduler", "experiment")
-MAX_CELLS = 2_000
+PROGRESS_S = 2
+_WHOLE_SWEEP = ("tracking", "rounds", "budget", "alternate", "name")
+Axes = dict[str, Axis]
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: list[Settings]  # one for each point of the grid
-    cells: list[Cell]  # the grid once for each round
-    hydra_words: list[str]  # the overrides that choose and set a launcher
-    hydra: DictConfig | None  # the sweep's own config, if it sets any of Hydra's
-    loader: ConfigLoader
+    cells: list[Cell]  # the grid once for each round. Under a sweeper, only its first point
+    axes: Axes
+    composer: Composer
+    presets: list[str]  # the words that choose an experiment, or a group of the user's own
+    hydra: DictConfig | None  # the sweep's own config, if it can set any of Hydra's
+    folder: Path | None  # hydra.run.dir or hydra.sweep.dir
+
+    @property
+    def hydra_words(self) -> list[str]:
+        """They compose `hydra` again."""
+        return [*self.composer.flags, *self.composer.own, *self.presets]
+
+    @property
+    def has_sweeper(self) -> bool:
+        """A plugin chooses the cells, in place of the grid."""
+        return self.hydra is not None and hydra_settings.has_sweeper(self.hydra)
+
+    @property
+    def has_launcher(self) -> bool:
+        return self.hydra is not None and hydra_settings.has_launcher(self.hydra)
+
+    def refuse_hydra(self, command: str, folder: bool = False) -> None:
+        """For what is no sweep. With `folder`, the caller acts on `self.folder`."""
+        for name, chosen in (
+            ("hydra/sweeper", self.has_sweeper),
+            ("hydra/launcher", self.has_launcher),
+            ("hydra.run.dir or hydra.sweep.dir", self.folder and not folder),
+        ):
+            if chosen:
+                raise UsageError(f"{name} would have no effect on {command}. Leave it out.")
 
 
 @contextmanager
 def planned(
     words: Sequence[str], multirun: bool = False, config_dir: Path | None = None
 ) -> Iterator[Plan]:
-    """Hydra's state is global, and a launcher needs it, so the plan lives as long as the block."""
-    ConfigStore.instance().store("schema", Settings)
-    OmegaConf.register_new_resolver("among", lambda item, *items: item in items, replace=True)
-    overrides, verbatim = repair(with_configs(list(words)))
-    if config_dir:
-        if not config_dir.is_dir():
-            raise UsageError(f"--config-dir {config_dir} is not a folder.")
-        overrides.append(f"hydra.searchpath=['file://{config_dir.resolve().as_posix()}']")
-    with _own_hydra():
-        loader = GlobalHydra.instance().config_loader()
-        try:
-            plan = _plan(loader, overrides, verbatim, multirun)
-        except (HydraException, OmegaConfBaseException) as error:
-            raise _explain(error) from error
-        yield plan
+    """Safe to call from several threads. Words may be config files, or `--config-name=NAME`."""
+    with hydra_state():
+        composer, typed = read_words(words, config_dir)
+        plan = _plan(composer, typed, multirun)
+    yield plan
 
 
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """A caller of the Python interface may be a Hydra program itself."""
-    theirs = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(CONF), job_name="tinydiffusion", version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = theirs
+def read_words(words: Sequence[str], config_dir: Path | None = None) -> tuple[Composer, list[str]]:
+    """A composer with the words that are meant for Hydra itself, and the other words."""
+    flags = [f"--config-dir={config_dir}"] if config_dir else []
+    own, typed = [], []
+    for word in with_configs(list(words)):
+        if key_of(word) in FLAGS:
+            flags.append(word)
+        elif key_of(word).startswith(("hydra.", "hydra/")):
+            own.append(repair(word))
+            parse(own[-1])
+        else:
+            typed.append(word)
+    return Composer(flags, own), typed
 
 
-def _plan(
-    loader: ConfigLoader, overrides: list[str], verbatim: dict[str, str], multirun: bool
-) -> Plan:
-    own = [word for word in overrides if word.lstrip("+~").startswith(("hydra.", "hydra/"))]
-    axes = _axes(loader, [word for word in overrides if word not in own], own)
+def first_point(axes: Axes) -> Point:
+    return [axis.values[0] for axis in axes.values()]
+
+
+def _plan(composer: Composer, typed: list[str], multirun: bool) -> Plan:
+    axes = _axes(composer, typed)
     # A preset brings its own sweep, so it has to be read before the grid is known.
-    presets = axes.get("experiment", [])
-    if len(presets) > 1:
+    if len(axes["experiment"].values if "experiment" in axes else ()) > 1:
         raise UsageError("Run one experiment at a time: each is a sweep of its own.")
-    master = None  # composing takes a fifth of a second, so only when it can differ from the usual
-    if presets or any(not word.startswith("hydra.searchpath=") for word in own):
-        master = loader.load_configuration("config", [*own, *presets], RunMode.MULTIRUN)
-    multirun |= master is not None and master.hydra.mode == RunMode.MULTIRUN
-    params = (master and master.hydra.sweeper.get("params")) or {}
-    preset_words, preset_text = repair(f"{key}={value}" for key, value in params.items())
-    axes = _axes(loader, preset_words, own) | axes
+    presets = [
+        axis.word
+        for key, axis in axes.items()
+        if key not in GROUPS[:-1] and len(axis.values) == 1 and composer.is_group(key)
+    ]
+    # Composing takes a tenth of a second, so only when Hydra's settings can be unusual.
+    primary = any(not flag.startswith("--config-dir=") for flag in composer.flags)
+    master = composer.compose(presets) if presets or composer.own or primary else None
+    sweeper = master is not None and hydra_settings.has_sweeper(master)
+    if master is not None:
+        hydra_settings.check_settings(master)
+        multirun |= master.hydra.mode == RunMode.MULTIRUN
+        axes = _under(composer, master, typed) | axes
+    _check_sweep(axes, multirun, sweeper)
 
-    swept = [key for key, values in axes.items() if len(values) > 1]
-    if swept and not multirun:
-        raise UsageError(f"{swept[0]} has several values. Add -m to sweep over them.")
-    whole = ("tracking.", "rounds", "budget", "alternate")
-    if fixed := next((key for key in swept if key.startswith(whole)), None):
-        raise UsageError(f"{fixed} applies to the whole sweep, so it takes one value.")
-    _check_size(math.prod(map(len, axes.values())))
+    first = composer.settings(first_point(axes))
+    rounds = planned_rounds(first.rounds)
+    budget_seconds(first.rounds, first.budget)
+    if sweeper:
+        _check_search(composer, axes, first)
+        points: list[Point] = [first_point(axes)]
+    elif math.prod(len(axis.values) for axis in axes.values()) * rounds > MAX_CELLS:
+        raise too_many_cells()
+    else:
+        points = list(itertools.product(*(axis.values for axis in axes.values())))
 
-    points = [list(point) for point in itertools.product(*axes.values())]
     settings, grid = [], []
-    for point in points:
-        settings.append(_compose(loader, [*own, *point], preset_text | verbatim))
+    for point in _with_progress(points):
+        settings.append(composer.settings(point))
         grid.append(to_cell(settings[-1]))
-    _refuse_if_none_can_run(grid)
-    rounds = planned_rounds(settings[0].rounds)
-    budget_seconds(settings[0].rounds, settings[0].budget)
-    _check_size(len(grid) * rounds)
+    if not sweeper:
+        _refuse_if_none_can_run(grid)
     cells = [replace(cell, round=number) for number in range(rounds) for cell in grid]
-    return Plan(settings, cells, [*own, *presets], master, loader)
+    folder = None if master is None else _folder(composer, axes, multirun)
+    return Plan(settings, cells, axes, composer, presets, master, folder)
 
 
-def _axes(loader: ConfigLoader, words: list[str], own: list[str]) -> dict[str, list[str]]:
-    """For each key, its alternatives as single overrides."""
+def _axes(composer: Composer, words: Sequence[str]) -> Axes:
+    """Of two words for one key, the later wins."""
     axes = {}
     for word in words:
-        try:
-            override = OverridesParser.create(loader).parse_override(word)
-        except HydraException as error:
-            raise UsageError(f"Cannot read '{word}': {first_line(error)}.") from error
-        key = override.get_key_element()
-        if not override.is_sweep_override():
-            values = [override.get_value_element_as_str()]
-        elif override.is_discrete_sweep():
-            values = list(itertools.islice(override.sweep_string_iterator(), MAX_CELLS + 1))
-        else:
-            raise UsageError(f"'{word}' has no end of values. List them, or use range().")
-        if not values:
-            raise UsageError(f"'{word}' has no values.")
-        _check_names(loader, override, values, own)
-        bare_delete = override.is_delete() and "=" not in word
-        axes[key] = [word] if bare_delete else [f"{key}={value}" for value in values]
+        axis = to_axis(word, composer.loader)
+        _check_names(composer, key_of(word), axis)
+        axes[key_of(word)] = axis
     return axes
 
 
-def _check_names(
-    loader: ConfigLoader, override: Override, values: list[str], own: list[str]
-) -> None:
-    name = override.key_or_group
+def _under(composer: Composer, master: DictConfig, typed: list[str]) -> Axes:
+    """A preset's own sweep, less what the typed words say in another way."""
+    beaten = rivals(typed)
+    params = master.hydra.sweeper.get("params") or {}
+    words = [f"{key}={value}" for key, value in params.items() if key_of(key) not in beaten]
+    for key in sorted(beaten - {"resolution"}):  # a height or a width beats that anyway
+        if master[key] is not None:
+            words.append(f"~{key}" if key == "prompt" else f"{key}=null")
+    return _axes(composer, words)
+
+
+def _check_names(composer: Composer, key: str, axis: Axis) -> None:
     keys = [*(field.name for field in fields(Settings)), "experiment"]
-    if name.partition(".")[0] not in keys:
-        raise unknown("key", name, keys)
-    if name in GROUPS and not override.is_delete():
-        options = loader.get_group_options(name, config_name="config", overrides=own)
-        for value in values:
-            if value.strip("'\"") not in options and (name, value) != ("experiment", "null"):
-                error = unknown(name, value.strip("'\""), options)
-                other = " For any other size, give height= and width=."
-                raise UsageError(f"{error}{other}") if name == "resolution" else error
+    if not composer.is_group(key):
+        if key == "n_trials":
+            raise UsageError("Write hydra.sweeper.n_trials, with hydra/sweeper=optuna.")
+        if key.partition(".")[0] not in keys:
+            raise unknown("key", key, keys)
+        return
+    if axis.word.startswith("~"):
+        if key in GROUPS[:-1]:
+            raise UsageError(f"Every cell has its {key}. Choose one, or leave {axis.word} out.")
+        return
+    options = composer.options(key.partition("@")[0])
+    for word in axis.values:
+        value = str(word).partition("=")[2].strip("'\"")
+        nested = composer.loader.repository.config_exists(f"{key}/{value[:200]}")
+        if value not in options and not nested and (key, value) != ("experiment", "null"):
+            error = unknown(key, value, options)
+            other = " For any other size, give height= and width=."
+            raise UsageError(f"{error}{other}") if key == "resolution" else error
+
+
+def _check_sweep(axes: Axes, multirun: bool, sweeper: bool) -> None:
+    if sweeper and not multirun:
+        raise UsageError("hydra/sweeper chooses the cells of a sweep. Add -m.")
+    for key, axis in axes.items():
+        if not axis.discrete and not sweeper:
+            raise UsageError(
+                f"'{axis.word}' has no end of values. List them, use range(), or add "
+                "hydra/sweeper=optuna."
+            )
+        if len(axis.values) > 1 and key.partition(".")[0] in _WHOLE_SWEEP:
+            raise UsageError(f"{key} applies to the whole sweep, so it takes one value.")
+        if len(axis.values) > 1 and not multirun:
+            raise UsageError(f"{key} has several values. Add -m to sweep over them.")
+
+
+def _check_search(composer: Composer, axes: Axes, first: Settings) -> None:
+    """A wrong value at either end of a key's range is an error now, and no failed trial later."""
+    if first.rounds == "auto":
+        raise UsageError("A sweeper has no rounds=auto. Give the number of rounds of each trial.")
+    for key, axis in axes.items():
+        if len(axis.values) > 1:
+            to_cell(composer.settings(first_point(axes | {key: Axis("", axis.values[-1:])})))
+
+
+def _with_progress(points: Sequence[Point]) -> Iterator[Point]:
+    shown = time.monotonic()
+    for done, point in enumerate(points):
+        if time.monotonic() - shown > PROGRESS_S:
+            logging.getLogger("tinydiffusion").info(f"Planning: {done} of {len(points)} cells")
+            shown = time.monotonic()
+        yield point
+
+
+def _folder(composer: Composer, axes: Axes, multirun: bool) -> Path | None:
+    """Its `${...}` see the first point of the grid, but override_dirname the whole command."""
+    config = composer.config(first_point(axes))
+    if "override_dirname}" in f"{config.hydra.run}{config.hydra.sweep}":
+        style = config.hydra.job.config.override_dirname
+        overrides = [parse(axis.word) for axis in axes.values()]
+        name = get_overrides_dirname(overrides, style.exclude_keys, style.item_sep, style.kv_sep)
+        config.hydra.job.override_dirname = literal(name.replace("'", ""))
+    for value in first_point(axes):
+        if isinstance(value, Text):
+            OmegaConf.update(config, value.key, value.value and literal(value.value))
+    return hydra_settings.chosen_folder(config, multirun)
 
 
 def _refuse_if_none_can_run(grid: Sequence[Cell]) -> None:
@@ -167,38 +250,8 @@ def _refuse_if_none_can_run(grid: Sequence[Cell]) -> None:
             if not cell.mask_image and (index := known_index(cell)):
                 check_request(cell, index)
             return
+        except NotReproducible:  # it is recorded instead
+            return
         except Unsupported as error:
             refusals.append(str(error))
     raise UsageError(refusals[0])
-
-
-def _check_size(cells: int) -> None:
-    if cells > MAX_CELLS:
-        raise UsageError(f"The sweep has more than {MAX_CELLS} cells. Split it into several.")
-
-
-def _compose(loader: ConfigLoader, overrides: list[str], verbatim: dict[str, str]) -> Settings:
-    config = loader.load_configuration("config", overrides, RunMode.MULTIRUN)
-    with open_dict(config):
-        del config["hydra"]
-    settings = cast(Settings, OmegaConf.to_object(config))
-    for key, text in verbatim.items():
-        *owners, name = key.split(".")
-        owner: Any = reduce(getattr, owners, settings)
-        unset = text == "null" and key in ("label", "cache_dir", "reference", "tracking.uri")
-        setattr(owner, name, None if unset else text)
-    return settings
-
-
-def _explain(error: Exception) -> UsageError:
-    cause = error.__cause__
-    if isinstance(cause, ValidationError):
-        return UsageError(f"Bad value for {cause.full_key}: {first_line(cause)}.")
-    if match := re.search(r"Could not override '((\w+)\..*)'", str(error)):
-        return UsageError(
-            f"There is no key {match[1]} for every {match[2]} in this command. Add --cfg job, "
-            "without that key, to list the keys."
-        )
-    if "submitit" in str(error).partition("\n")[0]:
-        return UsageError(f"Slurm sweeps need hydra-submitit-launcher. {install('slurm')}")
-    return UsageError(first_line(error))

@@ -66,7 +66,9 @@ class SweepSettings:
     resolution: Resolution = field(default_factory=Resolution)
     scheduler: Scheduler = field(default_factory=Scheduler)
     prompt: str | None = key("null takes the model's prompts", Effect.WORK, None, kind="text")
-    prompts_file: str | None = key("prompts, one on each line", Effect.WORK, None, kind="weights")
+    prompts_file: str | None = key(
+        "a text, CSV or JSON file of prompts", Effect.WORK, None, kind="weights"
+    )
     rounds: int | str = key(
         "repeats of the grid in new processes; auto: until the ranking is sure", Effect.METHOD, 1
     )
@@ -87,7 +89,7 @@ def _schema_fields() -> list[tuple[str, Any, Any]]:
         kind, default = types[name], DEFAULTS.get(name)
         if isinstance(default, tuple):
             kind, default = str, None
-        if default is None:
+        if default is None or described.kind == "text":
             kind = kind | None
         schema.append((name, kind, field(default=default, metadata={"key": described})))
     return schema
@@ -104,6 +106,12 @@ else:
 
 # Every key that can be typed outside a group.
 TYPED_KEYS: dict[str, Key] = {f.name: f.metadata["key"] for f in fields(Settings) if f.metadata}
+TEXT_KEYS = (
+    *(name for name, one in TYPED_KEYS.items() if one.kind == "text"),
+    "tracking.uri",
+    "tracking.experiment",
+)
+PATH_KEYS = tuple(name for name, one in TYPED_KEYS.items() if one.kind in ("image", "weights"))
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -120,6 +128,8 @@ def to_cell(settings: Settings) -> Cell:
     options = dict(settings.engine)
     values = {name: getattr(settings, name) for name in CELL_KEYS}
     for name, described in CELL_KEYS.items():
+        if described.kind == "text" and values[name] is None:
+            values[name] = DEFAULTS.get(name)
         if described.kind == "image":
             values[name] = sources.picture(name, values[name])
     values |= {

@@ -10,7 +10,7 @@ from tinydiffusion.analysis.groups import Stored
 from tinydiffusion.errors import UsageError, first_line
 from tinydiffusion.files import scrub
 from tinydiffusion.result import Result
-from tinydiffusion.sweep.folder import OUTPUTS, Sweep, read_results
+from tinydiffusion.sweep.folder import OUTPUTS, Sweep, read_results, sweep_paths
 from tinydiffusion.sweep.tracking.store import Store, children
 
 _RECENT = ("latest", "previous")
@@ -44,6 +44,8 @@ def find_results(name: str, uri: str | None) -> list[Stored]:
         found = [Stored(str(path), path, Result.load(path))]
     else:
         sweeps = [path, *sorted(file.parent for file in path.glob("[!.]*/sweep.json"))]
+        if name == "all":
+            sweeps = sweep_paths()
         found = [one._replace(sweep=str(s)) for s in sweeps for one in read_results(s)]
     if not found:
         raise UsageError(f"{name} holds no result. If it was interrupted: tinydiffusion resume.")

@@ -1,13 +1,14 @@
-"""A sweep on disk: `sweep.json`, and a folder for each cell and round."""
+"""A sweep on disk: `sweep.json`, `plan.jsonl`, and a folder for each cell and round."""
 
 from __future__ import annotations
 
+import json
 import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from filelock import FileLock, Timeout
 from tinydiffusion.analysis.groups import Stored
 from tinydiffusion.analysis.labels import folder_name, label_cells
 from tinydiffusion.cell import Cell
-from tinydiffusion.errors import UsageError
-from tinydiffusion.files import read_json, scrub, write_json
+from tinydiffusion.errors import UsageError, warn
+from tinydiffusion.files import digest, read_json, scrub, write_json
 from tinydiffusion.result import FORMAT, Result, check_format
 
 OUTPUTS = Path("outputs")
+ELSEWHERE = OUTPUTS / ".elsewhere"  # a note for each sweep that hydra.run.dir put in another place
+PLAN = "plan.jsonl"  # a copy of every cell.json, for when a cell's folder is lost
 
 
 class InUse(UsageError):
@@ -59,7 +62,8 @@ class Sweep:
     ) -> Sweep:
         """Every other round runs backwards, so that drift favours no cell."""
         path = path or OUTPUTS.absolute() / stamp()
-        draft = path.with_name(f".{path.name}")
+        _check_empty(path)
+        draft = (path if path.exists() else path.parent) / f".{stamp()}"
         sweep = cls(draft, [scrub(word) for word in command], {}, mlflow, list(launcher), **details)
         labels = label_cells(cells)
         order = [(c.round, -i if c.round % 2 else i, i) for i, c in enumerate(cells)]
@@ -68,11 +72,19 @@ class Sweep:
             for *_, index in sorted(order):
                 sweep.add(cells[index], labels[index], index)
             sweep.save()
-            sweep.path = draft.rename(path)
+            if draft.parent == path:  # the user's own empty folder stays the same folder
+                for item in sorted(draft.iterdir(), key=lambda item: item.name == "sweep.json"):
+                    item.rename(path / item.name)
+            else:
+                draft.rename(path)
+            sweep.path = path
+            if not _in_outputs(path):
+                ELSEWHERE.mkdir(parents=True, exist_ok=True)
+                write_json(ELSEWHERE / digest(str(path)), str(path))
         except OSError as error:
             raise OSError(
-                f"Cannot write under {path.parent}: {error.strerror}. Free some space, or start "
-                "from a folder that you can write to."
+                f"Cannot write under {draft.parent}: "
+                f"{error.strerror}. Free some space, or start from a folder that you can write to."
             ) from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -83,25 +95,38 @@ class Sweep:
         try:
             stored = read_json(path / "sweep.json")
             check_format(stored["format"], path)
-            known = {key: stored[key] for key in _STORED if key in stored}
-            return cls(path.absolute(), **known)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            sweep = cls(path.absolute(), **{key: stored[key] for key in _STORED if key in stored})
+            sweep._check()
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(
-                f"{path} is not a sweep's folder: its sweep.json is missing or damaged."
+                f"{path} is not a sweep's folder: its sweep.json is missing or damaged. report, "
+                "compare and import can still read any results in it."
             ) from error
+        return sweep
 
     @classmethod
     def all(cls) -> list[Sweep]:
-        """Those under `outputs/` that this version can open, the newest first."""
+        """Those that were started from this folder, the newest first."""
         found = []
-        for file in OUTPUTS.glob("[!.]*/sweep.json"):
-            with suppress(UsageError):
-                found.append(cls.open(file.parent))
+        for path in sweep_paths():
+            try:
+                found.append(cls.open(path))
+            except UsageError as error:
+                warn(f"Skipped a sweep. {error}")
         return sorted(found, key=lambda sweep: -sweep.created)
 
     @property
     def folders(self) -> list[Path]:
         return [self.path / name for name in self.cells]
+
+    @property
+    def key(self) -> str:
+        """Its folder's name under `outputs/`. Elsewhere names can repeat, so there it is a path."""
+        if _in_outputs(self.path):
+            return self.path.name
+        with suppress(ValueError):
+            return self.path.resolve().relative_to(Path.cwd()).as_posix()
+        return scrub(self.path.as_posix())
 
     @property
     def store_uri(self) -> str | None:
@@ -113,6 +138,8 @@ class Sweep:
         folder = self.path / folder_name(index, label)
         folder.mkdir(exist_ok=True)  # a kill may have come between this and `save`
         cell.save(folder)
+        with (self.path / PLAN).open("a", encoding="utf-8") as plan:
+            plan.write(json.dumps({"folder": folder.name, "cell": asdict(cell)}) + "\n")
         self.cells[folder.name] = label
         return folder
 
@@ -133,8 +160,28 @@ class Sweep:
         with lock:
             yield
 
+    def _check(self) -> None:
+        texts = [*self.command, *self.launcher, *self.cells.values(), *self.mlflow.values()]
+        numbers = (self.created, self.spent_s, self.budget_s or 0)
+        if not (
+            all(isinstance(text, str) for text in (*texts, self.name or ""))
+            and all(name == Path(name).name and name.strip(".") for name in self.cells)
+            and all(number >= 0 for number in numbers)
+        ):
+            raise ValueError("a field has an impossible value")
+
 
 _STORED = [one.name for one in fields(Sweep) if one.name != "path"]
+
+
+def sweep_paths() -> list[Path]:
+    """The sweeps under `outputs/`, and those that were started here and written elsewhere."""
+    paths = [file.parent.absolute() for file in sorted(OUTPUTS.glob("[!.]*/sweep.json"))]
+    for note in sorted(ELSEWHERE.glob("[!.]*")):
+        with suppress(OSError, ValueError, TypeError):
+            if ((path := Path(read_json(note))) / "sweep.json").exists():
+                paths.append(path)
+    return paths
 
 
 def in_grid_order(folders: Sequence[Path]) -> list[Path]:
@@ -142,5 +189,39 @@ def in_grid_order(folders: Sequence[Path]) -> list[Path]:
 
 
 def read_results(path: Path) -> list[Stored]:
+    """A damaged one is skipped, with a warning."""
     folders = in_grid_order([file.parent for file in path.glob("[!.]*/result.json")])
-    return [Stored(path.name, folder, Result.load(folder)) for folder in folders]
+    found = []
+    for folder in folders:
+        if result := whole_result(folder):
+            found.append(Stored(path.name, folder, result))
+        else:
+            warn(
+                f"Skipped {folder / 'result.json'}, which is damaged. To run its cell again: "
+                f"tinydiffusion resume {path}"
+            )
+    return found
+
+
+def whole_result(folder: Path) -> Result | None:
+    """None if it is missing or damaged. One of a newer format is neither, and raises."""
+    try:
+        return Result.load(folder)
+    except UsageError as error:
+        if error.__cause__ is None:
+            raise
+        return None
+
+
+def _in_outputs(path: Path) -> bool:
+    return path.parent.resolve() == OUTPUTS.resolve() and not path.name.startswith(".")
+
+
+def _check_empty(path: Path) -> None:
+    if (path / "sweep.json").exists():
+        raise UsageError(
+            f"{path} already holds a sweep. Choose another folder, or finish that one with: "
+            f"tinydiffusion resume {path}"
+        )
+    if path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
+        raise UsageError(f"{path} is not an empty folder, and a sweep needs one of its own.")

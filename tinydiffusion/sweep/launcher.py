@@ -15,6 +15,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from tinydiffusion.config.composer import hydra_state
 from tinydiffusion.config.overrides import quote
 from tinydiffusion.config.plan import Plan
 from tinydiffusion.errors import UsageError, first_line
@@ -24,26 +25,33 @@ from tinydiffusion.sweep.runner import Launcher
 
 
 def plugin_launcher(plan: Plan) -> Launcher | None:
-    target = plan.hydra.hydra.launcher._target_ if plan.hydra else "BasicLauncher"
-    if "SlurmLauncher" in target and not shutil.which("sbatch"):
+    if plan.hydra is None or not plan.has_launcher:
+        return None
+    slurm = "SlurmLauncher" in plan.hydra.hydra.launcher._target_
+    if slurm and not shutil.which("sbatch"):
         raise UsageError("There is no sbatch here. Start the sweep on the cluster's login node.")
-    return None if "BasicLauncher" in target else partial(_launch, plan, "SlurmLauncher" in target)
+    return partial(_launch, plan, slurm)
 
 
 def _launch(plan: Plan, slurm: bool, folders: Sequence[Path]) -> str:
     """The jobs only write result files. The driver publishes them afterwards."""
-    config = plan.hydra
-    assert config is not None
+    with hydra_state():
+        return _launch_jobs(plan, slurm, folders)
+
+
+def _launch_jobs(plan: Plan, slurm: bool, folders: Sequence[Path]) -> str:
+    config = plan.composer.compose(plan.presets)
     place = folders[0].parent / "launcher" / stamp()
     config.hydra.sweep.dir = str(place)
     HydraConfig.instance().set_config(config)
     launcher = Plugins.instance().instantiate_launcher(
-        hydra_context=HydraContext(plan.loader, Callbacks(config)),
+        hydra_context=HydraContext(plan.composer.loader, Callbacks(config)),
         task_function=partial(_job, tuple(folders)),
         config=config,
     )
     # A job reads its cell from the folder. It composes a config too, and must not write multirun/.
     overrides = [f"hydra.sweep.dir={quote(str(place))}", "hydra.output_subdir=null"]
+    overrides += plan.presets  # they may have chosen the launcher that `hydra.launcher.*` sets
     problem = "no error"
     try:
         try:

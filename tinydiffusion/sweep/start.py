@@ -9,21 +9,26 @@ from tinydiffusion.config.rounds import budget_seconds
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.launcher import plugin_launcher
 from tinydiffusion.sweep.runner import Ledger, plain_console, run_sweep
+from tinydiffusion.sweep.sweeper import check_sweeper, run_trials
 from tinydiffusion.sweep.tracking.store import Store
 
 
 def start_sweep(plan: Plan, command: Sequence[str], quiet: bool = False) -> Ledger:
-    first = plan.settings[0]
-    tracking, launcher = first.tracking, plugin_launcher(plan)
+    first, launcher, console = plan.settings[0], plugin_launcher(plan), plain_console(quiet)
+    tracking = first.tracking
     store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
-    chosen_by = plan.hydra_words if launcher else []
+    if plan.has_sweeper:
+        check_sweeper(plan)
     sweep = Sweep.create(
-        plan.cells,
+        [] if plan.has_sweeper else plan.cells,
         command,
         store.record if store else {},
-        chosen_by,
+        plan.hydra_words if launcher else [],
+        plan.folder,
         name=first.name,
         budget_s=budget_seconds(first.rounds, first.budget),
         alternate=first.alternate,
     )
-    return run_sweep(sweep, store, plain_console(quiet), launcher)
+    if plan.has_sweeper:
+        run_trials(plan, sweep, console, launcher)
+    return run_sweep(sweep, store, console, launcher)

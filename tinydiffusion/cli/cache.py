@@ -1,0 +1,131 @@
+"""`tinydiffusion cache`: what the cache holds, and pruning it by age or to a size."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from tinydiffusion.cli.parser import Parser
+from tinydiffusion.config.config_file import to_settings
+from tinydiffusion.config.settings import cache_folder
+from tinydiffusion.errors import UsageError
+from tinydiffusion.files import scrub
+from tinydiffusion.host.cache_pruning import Listed, list_entries, prune, remove, verify
+
+_ABOUT = """\
+List the cache's entries by model, engine, size and last use, or remove some.
+
+  tinydiffusion cache
+  tinydiffusion cache prune --older-than 30d
+  tinydiffusion cache prune --max-size 20GB cache_dir=/data/cache
+  tinydiffusion cache verify
+
+prune removes the least recently used entries first, and keeps those that a running command uses.
+verify reads every entry in full, and removes the damaged ones. What is removed is built or
+downloaded again when a cell needs it."""
+_ACTIONS = ("list", "prune", "verify")
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_BYTES = {"b": 1} | {
+    letter + ending: 1024**power
+    for power, letter in enumerate("kmgt", start=1)
+    for ending in ("", "b", "ib")
+}
+
+
+def main(words: Sequence[str]) -> int:
+    parser = Parser("cache", _ABOUT)
+    parser.add_argument("words", nargs="*", metavar="[list|prune|verify] [cache_dir=DIR]")
+    parser.add_argument("--older-than", metavar="AGE", help="unused for this long: 12h, 30d, 8w")
+    parser.add_argument("--max-size", metavar="SIZE", help="what may remain: 500MB, 20GB, 0")
+    parser.add_argument("-n", "--dry-run", action="store_true", help="remove nothing")
+    parser.add_argument("--json", action="store_true", help="list the entries as JSON")
+    args = parser.parse_intermixed_args(words)
+    action = args.words.pop(0) if args.words[:1] and args.words[0] in _ACTIONS else "list"
+    root = _root(args.words)
+    older_than_s = _amount("--older-than", args.older_than, _SECONDS, "30d")
+    max_bytes = _amount("--max-size", args.max_size, _BYTES, "20GB")
+    if (action == "prune") != (older_than_s is not None or max_bytes is not None):
+        raise UsageError("Write `tinydiffusion cache prune` with --older-than, --max-size or both.")
+    if args.json and action != "list":
+        raise UsageError(f"--json goes with the list, not with {action}.")
+
+    if action == "verify":
+        return _verify(root, args.dry_run)
+    if action == "prune":
+        removed, in_use = prune(root, older_than_s, max_bytes, args.dry_run)
+        _print_table(removed)
+        print(f"{'Would remove' if args.dry_run else 'Removed'} {_total(removed)}.")
+        if in_use:
+            print(f"Kept {_total(in_use)} that a running command uses.")
+    entries = list_entries(root)[::-1]
+    if args.json:
+        records = [entry._asdict() | {"path": str(entry.path)} for entry in entries]
+        print(json.dumps(records, indent=1))
+        return 0
+    if action == "list":
+        _print_table(entries)
+    print(f"{_total(entries)} in {scrub(str(root))}")
+    return 0
+
+
+def _root(words: list[str]) -> Path:
+    for word in words:
+        if not word.startswith("cache_dir=") and not Path(word).is_file():
+            raise UsageError(f"'{word}' is none of: list, prune, verify, cache_dir=DIR, a config.")
+    chosen = to_settings(words).get("cache_dir")
+    root = cache_folder(None if chosen == "null" else chosen)
+    if chosen and not root.is_dir():
+        raise UsageError(f"cache_dir={chosen} is not a folder.")
+    return root
+
+
+def _amount(flag: str, text: str | None, units: Mapping[str, int], example: str) -> float | None:
+    if text is None:
+        return None
+    if text == "0":
+        return 0
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([a-z]+)", text.lower())
+    if not match or match[2] not in units:
+        raise UsageError(f"Cannot read {flag} {text}. Give it a unit, as in {flag} {example}.")
+    return float(match[1]) * units[match[2]]
+
+
+def _verify(root: Path, dry_run: bool) -> int:
+    entries = [entry for entry in list_entries(root) if not entry.unfinished]
+    damaged = 0
+    for entry in entries:
+        if damage := verify(entry):
+            damaged += 1
+            gone = not dry_run and remove(entry)
+            outcome = "Removed." if gone else "Kept." if dry_run else "In use: verify again later."
+            print(f"{entry.name}: {damage}. {outcome}")
+    print(f"Read {_total(entries)}: {damaged or 'none'} damaged.")
+    return 1 if damaged else 0
+
+
+def _print_table(entries: Sequence[Listed]) -> None:
+    if not entries:
+        return
+    rows = [("model", "engine", "size", "last used", "entry")]
+    for entry in entries:
+        users = (",".join(names) or "-" for names in (entry.models, entry.engines))
+        used = f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}"
+        rows.append((next(users), next(users), _size(entry.size_bytes), used, entry.name))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for model, engine, size, used, name in rows:
+        print(
+            f"{model:<{widths[0]}}  {engine:<{widths[1]}}  {size:>{widths[2]}}  "
+            f"{used:<{widths[3]}}  {name}"
+        )
+
+
+def _total(entries: Sequence[Listed]) -> str:
+    count = f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}"
+    return f"{count} ({_size(sum(entry.size_bytes for entry in entries))})"
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:,.1f} MB"
