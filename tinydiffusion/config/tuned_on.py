@@ -7,16 +7,13 @@ from pathlib import Path
 
 from tinydiffusion.errors import warn
 from tinydiffusion.host import nvidia
-from tinydiffusion.host.machine import describe_machine
+from tinydiffusion.host.machine import cpu_name, usable_cores
 
 
 @functools.cache
 def describe() -> str:
-    machine = describe_machine(None, "cuda" if nvidia.has_cards() else "cpu")
-    parts = [machine["cpu"], f"{machine['physical_cores']} cores"]
-    if gpu := machine.get("gpu"):
-        parts.append(gpu["name"])
-    return ", ".join(parts)
+    gpus = dict.fromkeys(gpu.name for gpu in nvidia.visible_cards() if gpu.name)
+    return ", ".join([cpu_name(), f"{usable_cores()} cores", *gpus])
 
 
 def check(tuned_on: object, path: Path) -> None:
