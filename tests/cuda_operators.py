@@ -33,6 +33,9 @@ def NhwcConv(x, weight, bias, pads, strides, **others):
 
 
 def MultiHeadAttention(*qkv, num_heads):
+    if qkv[-1].ndim == 5:  # packed as [batch, tokens, heads, 3 or 2, head size]
+        assert qkv[-1].shape[2:4] == (num_heads, 4 - len(qkv))
+        qkv = [*qkv[:-1], *(part.flatten(2) for part in qkv[-1].unbind(3))]
     heads = [t.unflatten(-1, (int(num_heads), -1)).transpose(1, 2) for t in qkv]
     return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
 

@@ -223,5 +223,5 @@ def test_compile_matches_eager_and_refuses_to_compile_after_loading(bench):
     call, ids = engine.load({"clip": stage})["clip"], stage.inputs[0].zeros() + 7
     with torch.no_grad():
         torch.testing.assert_close(call(ids), stage.load()(ids), atol=1e-4, rtol=1e-4)
-    with pytest.raises(RuntimeError, match="fail_on_recompile"), torch.enable_grad():
+    with pytest.raises(RuntimeError, match="fail_on_recompile"), torch.autocast("cpu"):
         call(ids)

@@ -1,5 +1,8 @@
 import pytest
 
+from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.pipeline.parts import seeded_inputs
+
 openvino = pytest.importorskip("openvino")
 
 
@@ -12,6 +15,28 @@ def test_a_precision_that_the_cpu_lacks_is_not_replaced(bench):
     if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         pytest.skip("needs a CPU without bf16")
     assert "has no bf16" in bench.run("engine=openvino", "precision=bf16").error
+
+
+def test_bf16_is_what_openvino_does_by_default(bench):
+    core = openvino.Core()
+    if core.get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.bf16:
+        pytest.skip("needs a CPU with bf16")
+    model, engine = bench.engine("engine=openvino", "precision=bf16")
+    stage = model.stages["unet"]
+    engine.build({"unet": stage})
+    inputs = seeded_inputs(stage, 0)
+    ours = engine.load({"unet": stage})["unet"](*inputs)
+
+    graph = core.read_model(export(stage.in_fp32(), model.cache))
+    graph.reshape({port.name: list(port.shape) for port in stage.inputs})
+    default = core.compile_model(graph, "CPU")
+    assert (default([tensor.numpy() for tensor in inputs])[0] == ours.numpy()).all()
+    for name, value in engine._settings(stage).items():
+        theirs = default.get_property(name)
+        if name == "INFERENCE_NUM_THREADS":
+            assert value >= theirs
+        else:
+            assert value in str(theirs).replace("bfloat16", "bf16")
 
 
 def test_a_missing_device_is_unsupported(bench):

@@ -5,9 +5,12 @@ from __future__ import annotations
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from tinydiffusion.analysis.labels import folder_name, label_cells
 from tinydiffusion.cell import Cell
@@ -25,6 +28,7 @@ Core ML packages for coreml, and for every other engine an ONNX pipeline folder.
 
   tinydiffusion export model=sd15 -o sd15-onnx
   tinydiffusion export engine=trt_rtx model=sd21 -m height=512,768 -o plans"""
+_DRAFT, _LOCK = ".export-", ".held"
 
 
 def main(words: Sequence[str]) -> int:
@@ -35,6 +39,8 @@ def main(words: Sequence[str]) -> int:
     with planned(args.overrides, args.multirun, args.config_dir) as plan:
         cells = [cell for cell in plan.cells if cell.round == 0]
     out: Path = args.out or OUTPUTS / f"export_{stamp()}"
+    for folder in (out.parent, out):
+        _remove_abandoned(folder)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} is not an empty folder. Choose another --out, or remove it.")
     succeeded = []
@@ -54,8 +60,7 @@ def _export(cell: Cell, label: str, target: Path) -> bool:
             phases.add(phase)
             print(f"{label}: {phase}", flush=True)
 
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
-        work = Path(scratch).absolute()
+    with _work_folder(target.parent) as work:
         draft = work / "files"
         draft.mkdir()
         cell.save(work)
@@ -69,11 +74,38 @@ def _export(cell: Cell, label: str, target: Path) -> bool:
                 log = shutil.copyfile(work / LOG, target.with_name(f"{target.name}.{LOG}"))
                 print(f"Its log is {log}.", file=sys.stderr)
             return False
-        write_json(draft / "export.json", {key: answer[key] for key in ("config", "build_s")})
+        runtime = answer.get("runtime", {})
+        record = {key: answer[key] for key in ("config", "build_s")} | {"runtime": runtime}
+        if "scratch_mb" in runtime:
+            record["scratch_mb"] = runtime["scratch_mb"]
+        write_json(draft / "export.json", record)
         size_mb = sum(file.stat().st_size for file in draft.rglob("*") if file.is_file()) / 2**20
-        target.mkdir(exist_ok=True)
-        for item in list(draft.iterdir()):
-            item.rename(target / item.name)
+        if target.exists():  # it is empty, but may be a mount or someone's working folder
+            for item in list(draft.iterdir()):
+                item.rename(target / item.name)
+        else:
+            draft.rename(target)
     built = f", built in {answer['build_s']:.0f} s" if answer["build_s"] else ""
-    print(f"{label}: {answer['config']['precision']}, {size_mb:,.1f} MB in {target}{built}")
+    random = " (random weights)" if cell.weights == "random" else ""
+    print(f"{label}: {answer['config']['precision']}, {size_mb:,.1f} MB in {target}{built}{random}")
+    for warning in answer.get("warnings", []):
+        print(f"{label}: {scrub(warning)}", file=sys.stderr)
     return True
+
+
+@contextmanager
+def _work_folder(parent: Path) -> Iterator[Path]:
+    """Locked while it is in use, which tells it from one that a killed command left."""
+    with (
+        tempfile.TemporaryDirectory(prefix=_DRAFT, dir=parent) as scratch,
+        FileLock(Path(scratch, _LOCK)),
+    ):
+        yield Path(scratch).absolute()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for draft in parent.glob(f"{_DRAFT}*/files"):  # it is made once the lock is held
+        with suppress(OSError):  # as is filelock's Timeout, while another export works there
+            with FileLock(draft.with_name(_LOCK), timeout=0):
+                pass
+            shutil.rmtree(draft.parent)

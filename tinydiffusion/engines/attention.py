@@ -51,16 +51,3 @@ def use_attention(module: torch.nn.Module, choice: str) -> None:
     }[choice]
     for layer in layers:
         layer.set_processor(make())
-
-
-def cast_attention(module: torch.nn.Module, precision: str) -> None:
-    """Runs attention between its projections in fp32 or bf16, which have the range for scores."""
-    import torch
-    from diffusers.models.attention_processor import Attention
-
-    wide = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-    layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, Attention)]
-    for layer in layers:
-        for projection in (layer.to_q, layer.to_k, layer.to_v):
-            projection.register_forward_hook(lambda _, inputs, output: output.to(wide))
-        layer.to_out[0].register_forward_pre_hook(lambda _, inputs: inputs[0].half())

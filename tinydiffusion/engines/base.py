@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.engines.lock import BUILDING as BUILDING
 from tinydiffusion.engines.profiling import Event, torch_events
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import CONF
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from tinydiffusion.pipeline.loop import Pipeline
 
 Stages = Mapping[str, Stage]
-# torch's exporters and its compiler, and TensorRT's logger, keep their state for the whole process.
-BUILDING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,12 @@ class Engine(ABC):
 
     # Each provider, with the torch device of its tensors.
     providers: ClassVar[dict[str, str]]
+    synonyms: ClassVar[tuple[str, ...]] = ()  # providers that are only another name for one
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
     memory_modes: ClassVar[tuple[str, ...]] = ("normal",)
     # The keys of the engine's YAML file, each with its type or its choices.
     options: ClassVar[dict[str, type | OrAuto | tuple[str, ...]]] = {}
+    owns_casts: ClassVar[bool] = False  # it, and not the model, decides what stays in fp32
     libraries: ClassVar[tuple[str, ...]] = ()  # distributions whose versions a result records
     # `tune` tries low numbers first, in case its budget runs out: quick builds that often win.
     tune_order: ClassVar[int] = 0
@@ -223,6 +223,11 @@ def engines_that_run(cell: Cell) -> list[str]:
             engine_class(options["_target_"]).resolve(usual)
             names.append(name)
     return names
+
+
+def allows_tf32(cell: Cell) -> bool:
+    """TF32 has fp16's mantissa. So it is no fp32, but serves what must leave fp16 for its range."""
+    return cell.precision in ("fp16", "bf16")
 
 
 def require(module: str, fix: str) -> None:

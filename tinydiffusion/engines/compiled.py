@@ -12,6 +12,7 @@ from typing import ClassVar
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Stages, require
 from tinydiffusion.engines.eager import Eager
+from tinydiffusion.engines.lock import BUILDING
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import versions
 from tinydiffusion.host.machine import hardware
@@ -60,13 +61,13 @@ class Compiled(Eager):
         import torch
         from torch._inductor import config
 
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(kernels)
         graphs = self.device == "cuda" and self.cell.options["cuda_graphs"]
         self.runtime |= {"cuda_graphs": graphs, "channels_last": True}
         # Freezing lets Inductor pack the weights once and fuse them with their neighbours.
         # Stages that share a class count as recompilations of it, and torch allows only eight.
         many = torch._dynamo.config.patch(recompile_limit=256)
-        with config.patch(freezing=True), many, torch.no_grad():
+        with BUILDING, config.patch(freezing=True), many, torch.no_grad():
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(kernels)
             return {name: self._compile(stage, graphs) for name, stage in stages.items()}
 
     def _compile(self, stage: Stage, graphs: bool) -> StageCall:
@@ -88,7 +89,8 @@ class Compiled(Eager):
                 buffer.copy_(tensor)
             if graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-            with torch.compiler.set_stance(stance):
+            # The stance holds for the whole process, and the gradient mode for each thread.
+            with BUILDING, torch.compiler.set_stance(stance), torch.no_grad():
                 # A CUDA graph overwrites its output at the next replay.
                 return compiled(*buffers).clone(memory_format=torch.contiguous_format)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.attention import CHOICES, cast_attention, probe_attention, use_attention
+from tinydiffusion.engines.attention import CHOICES, probe_attention, use_attention
 from tinydiffusion.engines.base import StageEngine, Stages
+from tinydiffusion.engines.casts import cast_attention
 from tinydiffusion.host.devices import TORCH_PROVIDERS, require_device
 from tinydiffusion.models.stage import Stage, StageCall
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import Engine
+from tinydiffusion.engines.base import Engine, allows_tf32
 from tinydiffusion.engines.ort.providers import NAMES, check_session, probe_provider
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import MANIFEST, versions
@@ -68,10 +68,11 @@ class Optimum(Engine):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.cell.threads
+        cuda_options = {"use_tf32": int(allows_tf32(self.cell))}
         pipeline = ORTStableDiffusionPipeline.from_pretrained(
             self.folder,
             provider=NAMES[self.cell.provider],
-            provider_options={"use_tf32": 0} if self.device == "cuda" else None,
+            provider_options=cuda_options if self.device == "cuda" else None,
             session_options=options,
         )
         for part in (pipeline.text_encoder, pipeline.unet, pipeline.vae_decoder):

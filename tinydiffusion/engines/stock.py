@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Stock(Engine):
     providers = Eager.providers
     options: ClassVar = {"attention": CHOICES}
+    owns_casts = True
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
@@ -29,6 +30,9 @@ class Stock(Engine):
         from tinydiffusion.pipeline.stock import clocked, load_stock
 
         stock = load_stock(model, self.device)
+        self.warnings += stock.warnings
+        # SDXL's pipeline upcasts its VAE itself. None does so for T5.
+        self.note_parts("fp32", [part for part in model.fp32_parts if part != "t5"])
         for module in {stock.network(model, stage) for stage in model.stages}:
             use_attention(module, self.cell.options["attention"])
         return clocked(stock, model, self.device)

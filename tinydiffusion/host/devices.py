@@ -14,6 +14,8 @@ from tinydiffusion.errors import Unsupported
 from tinydiffusion.host import nvidia
 
 TORCH_PROVIDERS = {"cuda": "cuda", "rocm": "cuda", "mps": "mps", "cpu": "cpu"}
+# For each major version, the oldest driver and compute capability.
+_CUDA_NEEDS = {12: (525, (5, 0)), 13: (580, (7, 5))}
 _NEW_TORCH = "Install the matching build from pytorch.org."
 
 
@@ -22,17 +24,41 @@ def require_device(provider: str) -> None:
     if provider == "cuda":
         # A Jetson may have no NVML, though CUDA works.
         if not nvidia.has_cards() and not Path("/etc/nv_tegra_release").exists():
-            raise Unsupported("No NVIDIA GPU was found: its driver is missing or lists no card.")
+            raise Unsupported("No NVIDIA GPU was found: its driver is missing or lists none.")
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             raise Unsupported("CUDA_VISIBLE_DEVICES hides every NVIDIA GPU. Unset it.")
-        if not _torch_built_for("cuda"):
+        cuda = _torch_built_for("cuda")
+        if not cuda:
             raise Unsupported(f"This torch was built without CUDA. {_NEW_TORCH}")
+        require_cuda(cuda, "torch", "a CUDA 12.6 build of torch from pytorch.org")
     elif provider == "rocm":
         require_amd_gpu()
         if not _torch_built_for("hip"):
             raise Unsupported(f"This torch was built without ROCm. {_NEW_TORCH}")
     elif provider == "mps" and (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         raise Unsupported("provider=mps needs a Mac with Apple silicon.")
+
+
+def require_cuda(version: str | None, library: str, older_build: str) -> None:
+    """Holds the CUDA version that `library` was built for against the driver and the GPU."""
+    major = int(version.partition(".")[0]) if version else 0
+    if major not in _CUDA_NEEDS:
+        return
+    driver, capability = _CUDA_NEEDS[major]
+    fix = f"install {older_build}" if major > 12 else "use provider=cpu"
+    newest = max(nvidia.capabilities(), default=capability)
+    if newest < capability:
+        raise Unsupported(
+            f"This {library} is built for CUDA {major}, which needs compute capability "
+            f"{capability[0]}.{capability[1]}, and the GPU has {newest[0]}.{newest[1]}. "
+            f"To go on, {fix}."
+        )
+    if (nvidia.driver_cuda() or major) < major:
+        raise Unsupported(
+            f"This {library} is built for CUDA {major}, which needs NVIDIA's driver {driver} or "
+            f"later, and this one is {nvidia.ask('nvmlSystemGetDriverVersion')}. Update the "
+            f"driver, or {fix}."
+        )
 
 
 def require_amd_gpu() -> None:
@@ -48,9 +74,11 @@ def free_gpu_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _torch_built_for(backend: str) -> bool:
+def _torch_built_for(backend: str) -> str | None:
+    """The version of CUDA or HIP."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
-        return False
+        return None
     source = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
-    return re.search(rf"^{backend}\b[^=\n]*= *['\"]", source, re.MULTILINE) is not None
+    found = re.search(rf"^{backend}\b[^=\n]*= *['\"]([\d.]+)", source, re.MULTILINE)
+    return found[1] if found else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -52,24 +53,35 @@ def machine_id() -> str:
 
 def hardware(device: str) -> dict[str, Any]:
     """What compiled code depends on, for cache keys. Virtual CPUs share names but not features."""
-    features = _cpuinfo("flags") or _cpuinfo("Features")
-    return {"cpu": cpu_name(), "features": digest(features), "gpu": describe_gpu(device)}
+    return {"cpu": cpu_name(), "features": digest(cpu_features()), "gpu": describe_gpu(device)}
+
+
+def cpu_features() -> str:
+    """The instruction sets, parted by spaces. Empty on a Mac, whose CPU's name implies them."""
+    if sys.platform == "win32":
+        return _features_from_torch()
+    return _cpuinfo("flags") or _cpuinfo("Features")
 
 
 def has_fast_int8() -> bool:
-    """Whether 8-bit products add up in 32 bits: on Arm, and on x86 with VNNI."""
-    return platform.machine().lower() in ("arm64", "aarch64") or "vnni" in _cpuinfo("flags")
+    """Whether 8-bit matmuls add up in 32 bits: on Arm, and on x86 with VNNI."""
+    return platform.machine().lower() in ("arm64", "aarch64") or "vnni" in cpu_features()
 
 
 def has_bf16() -> bool:
     if sys.platform == "darwin":
         return _run("sysctl", "-n", "hw.optional.arm.FEAT_BF16") == "1"
-    return "bf16" in (_cpuinfo("flags") or _cpuinfo("Features"))
+    return "bf16" in cpu_features()
 
 
 def usable_cores() -> int:
-    """Physical cores, as far as the affinity mask and a container's quota allow."""
+    """Physical cores, as far as the affinity mask and a container's quota allow.
+
+    On Apple silicon, the performance cores, as in torch: the others would hold each layer up.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "darwin" and (performance := core_kinds()[0]):
+        limits.append(performance)
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
@@ -127,6 +139,25 @@ def describe_gpu(device: str) -> dict[str, Any] | None:
     }
 
 
+def helper_cpu_s() -> float:
+    """The CPU time of macOS's compiler services, which Core ML and Metal wait for while idle."""
+    if sys.platform != "darwin":
+        return 0.0
+    total = 0.0
+    for line in _run("ps", "-axo", "time=,comm=").splitlines():  # psutil cannot read root's
+        if line.endswith(("ANECompilerService", "MTLCompilerService")):
+            minutes, seconds = line.split()[0].replace(",", ".").split(":")
+            total += 60 * int(minutes) + float(seconds)
+    return total
+
+
+@functools.cache
+def _features_from_torch() -> str:
+    """Windows lists neither VNNI nor bf16. Another process asks, since the driver has no torch."""
+    listing = "(k for k, v in torch.cpu.get_capabilities().items() if v is True)"
+    return _run(sys.executable, "-c", f"import torch; print(*sorted{listing})", timeout_s=120)
+
+
 def _cpuinfo(field: str) -> str:
     pairs = (line.partition(":") for line in _read("/proc/cpuinfo").splitlines())
     return next((value.strip() for name, _, value in pairs if name.strip() == field), "")
@@ -139,8 +170,9 @@ def _read(path: str | Path) -> str:
         return ""
 
 
-def _run(*command: str) -> str:
+def _run(*command: str, timeout_s: float = 20) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=20).stdout.strip()
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout_s)
+        return done.stdout.strip()
     except (OSError, subprocess.TimeoutExpired):
         return ""

@@ -61,9 +61,16 @@ def largest_memory_bytes() -> int | None:
 
 
 def capabilities() -> set[tuple[int, int]]:
-    """The compute capability of each card."""
-    found = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in handles())
-    return {(pair[0], pair[1]) for pair in found if pair}
+    """The compute capability of each GPU that CUDA_VISIBLE_DEVICES leaves."""
+    found = (ask("nvmlDeviceGetHandleByUUID", gpu.uuid) for gpu in visible_cards())
+    pairs = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in found if handle)
+    return {(pair[0], pair[1]) for pair in pairs if pair}
+
+
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs."""
+    version = ask("nvmlInit") and ask("nvmlSystemGetCudaDriverVersion_v2")
+    return int(version) // 1000 if version else None
 
 
 def has_bf16() -> bool:
@@ -113,7 +120,7 @@ class Card:
 
 
 def running_card() -> Card | None:
-    """The card that torch computes on."""
+    """The GPU that torch computes on."""
     import torch
 
     if torch.version.hip:

@@ -2,7 +2,10 @@ import platform
 
 import pytest
 
+from tinydiffusion.engines.coreml.attention import use_split_einsum
 from tinydiffusion.engines.coreml.engine import COMPUTE_UNITS
+from tinydiffusion.measure.fidelity import relative_error
+from tinydiffusion.pipeline.parts import seeded_inputs
 
 ct = pytest.importorskip("coremltools")
 
@@ -27,12 +30,32 @@ def test_every_stage_converts_and_keeps_its_fragile_parts_in_fp32(bench, overflo
         kind = ct.proto.MIL_pb2.DataType.Name(op.outputs[0].type.tensorType.dataType)
         types.setdefault(op.type, set()).add(kind)
     assert types["conv"] == {"FLOAT16"}
-    assert types["sin"] == types["scaled_dot_product_attention"] == {"FLOAT32"}
+    assert types["sin"] == types["einsum"] == types["softmax"] == {"FLOAT32"}
+    assert "scaled_dot_product_attention" not in types
+    assert engine.runtime["fp32_parts"] == ["unet.attention"]
 
-    model, engine = bench.engine(*words, "provider=gpu")
+    model, engine = bench.engine(*words, "provider=gpu_ane")
     (tmp_path / "again").mkdir()
     engine.export(model, tmp_path / "again")
-    assert model.cache.built == []  # a sweep of compute units converts once
+    assert model.cache.built == []
+    model, engine = bench.engine(*words, "provider=gpu")
+    spec = ct.utils.load_spec(str(engine._package(model.stages["unet"])))
+    program = spec.mlProgram.functions["main"]
+    operations = program.block_specializations[program.opset].operations
+    (kind,) = {
+        op.outputs[0].type.tensorType.dataType
+        for op in operations
+        if op.type in ("scaled_dot_product_attention", "einsum")
+    }
+    assert kind == ct.proto.MIL_pb2.FLOAT32 and model.cache.built == ["engines/coreml_unet"]
+
+
+def test_split_einsum_attention_computes_the_same(bench):
+    stage = bench.model().stages["unet"]
+    module, inputs = stage.load(), seeded_inputs(stage, 0)
+    expected = module(*inputs)
+    assert use_split_einsum(module) == len(module.network.attn_processors)
+    assert relative_error(module(*inputs), expected) < 1e-5
 
 
 def test_each_provider_is_a_real_compute_unit():

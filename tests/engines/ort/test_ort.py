@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tinydiffusion.engines.onnx import export as onnx_export
 from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.engines.ort import Ort
 from tinydiffusion.engines.ort import providers as ort_providers
 from tinydiffusion.engines.ort.fusions import fuse_attention, fuse_for_gpu
 from tinydiffusion.errors import Unsupported
@@ -20,6 +23,7 @@ from cuda_operators import OPERATORS
 from helpers import edit_json
 
 ort = pytest.importorskip("onnxruntime")
+PACKED = ("PackedQKV", "PackedKV")
 
 
 def test_one_export_serves_every_size_and_batch(bench):
@@ -87,6 +91,75 @@ def test_provider_lists_name_real_providers_and_never_the_cpu_instead(bench, tmp
     assert set(names) <= {*ort.get_all_providers(), "ROCMExecutionProvider"}  # dropped in 1.23
 
 
+@pytest.mark.parametrize(
+    ("precision", "stage", "tf32"), [("fp32", "fp32", 0), ("fp16", "fp16", 1), ("fp16", "fp32", 1)]
+)
+def test_cuda_has_the_settings_of_onnx_runtime_s_own_demo(bench, precision, stage, tf32):
+    from onnxruntime.transformers.io_binding_helper import CudaSession
+
+    cell = bench.cell("engine=ort", "provider=cuda", f"precision={precision}")
+    graphs = ort_providers.uses_cuda_graphs(cell)
+    ((_, ours),) = ort_providers.provider_list(cell, stage, graphs=graphs, stream=7)
+    theirs = CudaSession.get_cuda_provider_options(0, enable_cuda_graph=True, stream=7)
+    assert ours | {"device_id": 0} == theirs | {"use_tf32": tf32}
+
+
+def test_a_call_on_a_stream_is_ordered_by_the_gpu_and_never_waits(bench, monkeypatch):
+    from tinydiffusion.engines.ort.session import bound
+
+    order = []
+    own = SimpleNamespace(wait_stream=lambda other: order.append("session waits"))
+    torch_s = SimpleNamespace(wait_stream=lambda other: order.append("torch waits"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: torch_s)
+    model = bench.model()
+    stage = model.stages["clip"]
+    real = ort.InferenceSession(export(stage, model.cache))
+
+    def run(binding, options):
+        order.append(options.get_run_config_entry("disable_synchronize_execution_providers"))
+        real.run_with_iobinding(binding, options)
+
+    session = SimpleNamespace(io_binding=real.io_binding, run_with_iobinding=run)
+    ids = stage.inputs[0].zeros() + 7
+    assert relative_error(bound(session, stage, "cpu", own)(ids), stage.load()(ids)) < 1e-4
+    assert order == ["session waits", "1", "torch waits"]
+
+
+def test_a_stage_that_cannot_be_captured_says_so(bench, monkeypatch):
+    open_session = Ort._open
+
+    def refusing(engine, stage, files, graphs):
+        if graphs and stage.name == "clip":
+            raise RuntimeError("This session cannot use the graph capture feature")
+        return open_session(engine, stage, files, graphs)
+
+    monkeypatch.setattr(ort_providers, "uses_cuda_graphs", lambda cell: True)
+    monkeypatch.setattr(Ort, "_open", refusing)
+    assert bench.ok("engine=ort").runtime["without_cuda_graph"] == ["clip"]
+    assert "cannot capture clip" in bench.run("engine=ort", "engine.cuda_graphs=true").error
+
+
+def test_an_export_leaves_other_threads_alone(cold_bench):
+    model = cold_bench.model()
+    query, seen = torch.ones(1, 1, 2, 4), []
+
+    def functions():
+        functional = torch.nn.functional
+        functional.scaled_dot_product_attention(query, query, query, is_causal=True)
+        modes = torch.overrides._get_current_function_mode_stack()
+        return functional.scaled_dot_product_attention, torch.Tensor.unflatten, modes
+
+    def watched(name):
+        module = model.stages["clip"].load()
+        module.register_forward_hook(lambda *_: seen.append(pool.submit(functions).result()))
+        return replace(model.stages["clip"], loader=lambda *_: module, fingerprint=name)
+
+    with ThreadPoolExecutor(3) as pool:
+        stages = [watched("a"), watched("b")]
+        first, second = pool.map(lambda stage: export(stage, model.cache), stages)
+    assert seen == [functions()] * 2 and first.read_bytes() == second.read_bytes()
+
+
 @pytest.fixture
 def wide(tiny_copy):
     """A UNet of SD's own width, the narrowest that two of the CUDA fusions take."""
@@ -103,7 +176,7 @@ def wide(tiny_copy):
         ("clip", "fp16", None, {"SkipLayerNormalization"}),
         ("vae", "fp16", None, {"GroupNorm", "NhwcConv", "MultiHeadAttention"}),
         ("unet", "fp32", None, {"SkipGroupNorm", "NhwcConv", "MultiHeadAttention"}),
-        ("unet", "fp16", "wide", {"SkipGroupNorm", "BiasSplitGelu", "BiasAdd"}),
+        ("unet", "fp16", "wide", {"SkipGroupNorm", "BiasSplitGelu", "BiasAdd", *PACKED}),
     ],
 )
 def test_the_cuda_fusions_compute_the_same(
@@ -114,7 +187,7 @@ def test_the_cuda_fusions_compute_the_same(
         edit_json(folder / "unet/config.json", upcast_attention=True)
     model = bench.model(f"weights={folder}", f"precision={precision}", "height=32", "width=40")
     stage = model.stages[name]
-    graph = ir.load(export(stage, model.cache))
+    graph = ir.load(export(stage, model.cache, attention="fp16"))
     fuse_attention(graph)
     assert expected <= set(fuse_for_gpu(graph, name, tmp_path / "fused.onnx"))
 
@@ -147,6 +220,23 @@ def test_half_precision_graphs_keep_the_timestep_and_overflowing_attention_in_fp
         op: {n.outputs[0].dtype.name for n in graph if n.op_type == op} for op in ("Sin", "Softmax")
     }
     assert types == {"Sin": {"FLOAT"}, "Softmax": {"FLOAT" if precision == "fp16" else "BFLOAT16"}}
+
+
+def test_the_tensorrt_provider_gets_fp16_with_bf16_attention(bench, overflowing, monkeypatch):
+    monkeypatch.setattr(nvidia, "has_bf16", lambda: True)
+    words = ("engine=ort", "provider=tensorrt", "precision=fp16", f"weights={overflowing}")
+    model, engine = bench.engine(*words)
+    file = engine._neutral(model.stages["unet"])
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(file), check_type=True, strict_mode=True)
+    types = {(node.op_type, node.outputs[0].dtype) for node in ir.from_proto(inferred).graph}
+    assert {(op, dtype.name) for op, dtype in types if op in ("Conv", "Softmax", "Sin")} == {
+        ("Conv", "FLOAT16"),
+        ("Softmax", "BFLOAT16"),
+        ("Sin", "FLOAT"),
+    }
+    assert engine.runtime["bf16_parts"] == ["unet.attention"]
+    options = ort_providers.provider_list(model.cell, "fp16", file.parent)[0][1]
+    assert not options.get("trt_fp16_enable") and not options["trt_bf16_enable"]
 
 
 def test_an_onnx_folder_with_whole_timesteps_refuses_fractions(bench, tmp_path):

@@ -13,13 +13,43 @@ from fake_tensorrt import Held, RtxOnCpu
 trt = pytest.importorskip("tensorrt_rtx_bindings")
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_every_stage_builds_without_a_gpu(bench, overflowing, tmp_path, precision):
-    words = ("engine=trt_rtx", "provider=auto", f"precision={precision}", f"weights={overflowing}")
-    model, engine = bench.engine(*words, "engine.architecture=sm89")
+def test_every_stage_builds_without_a_gpu(bench, tmp_path):
+    words = ("engine=trt_rtx", "provider=auto", "precision=bf16", "engine.architecture=sm89")
+    model, engine = bench.engine(*words)
     engine.export(model, tmp_path)
     sizes = {plan.stem: plan.stat().st_size for plan in tmp_path.glob("*.plan")}
-    assert set(sizes) == {"clip", "unet", "vae"} and sizes["unet"] > 10**6
+    assert set(sizes) == set(engine.runtime["scratch_mb"]) == {"clip", "unet", "vae"}
+    assert sizes["unet"] > 10**6
+
+
+def test_attention_that_overflows_is_fused_in_bf16_from_ampere_on(bench, overflowing, monkeypatch):
+    def built(architecture):
+        words = ("engine=trt_rtx", "provider=auto", f"weights={overflowing}", "height=512")
+        model, engine = bench.engine(*words, f"engine.architecture={architecture}")
+        engine.build({"unet": model.stages["unet"]})
+        return engine
+
+    scores_mb = 2 * 4096**2 * 2 / 2**20  # of one head, in 16 bits
+    ampere = built("sm80")
+    with pytest.raises(Unsupported, match="on Turing, and unet needs"):
+        built("sm75")
+    monkeypatch.setattr(TrtRtx, "has_bf16", lambda engine: False)  # as `trt` builds for Turing
+    turing = built("sm80")
+    assert ampere.runtime["bf16_parts"] == turing.runtime["fp32_parts"] == ["unet.attention"]
+    assert (
+        0 < ampere.runtime["scratch_mb"]["unet"] < scores_mb < turing.runtime["scratch_mb"]["unet"]
+    )
+    assert not ampere.warnings and "before Ampere" in turing.warnings[0]
+
+
+@pytest.mark.slow
+def test_sd21_at_1024_fits_an_8_gb_gpu(bench):
+    words = ("engine=trt_rtx", "provider=auto", "model=sd21", "weights=random", "height=1024")
+    model, engine = bench.engine(*words)
+    engine.prepare(model)
+    scratch_mb, plans = engine.runtime["scratch_mb"], engine.runtime["plans"].values()
+    assert scratch_mb["unet"] < 2048
+    assert sum(plan["size_mb"] for plan in plans) + max(scratch_mb.values()) < 7000
 
 
 def test_stages_share_one_block_and_replay_graphs_in_named_ranges(bench, cuda):

@@ -8,26 +8,31 @@ import coremltools as ct
 import numpy as np
 import torch
 
+from tinydiffusion.engines.coreml.attention import use_split_einsum
+from tinydiffusion.engines.lock import BUILDING
 from tinydiffusion.models.stage import Stage
 
-_LAYERS = ("conv", "linear", "matmul", "scaled_dot_product_attention")
+_LAYERS = ("conv", "linear", "matmul", "einsum", "scaled_dot_product_attention")
+_HOLD_SCORES = ("scaled_dot_product_attention", "einsum", "softmax")
 
 
-def convert(stage: Stage) -> Any:
+def convert(stage: Stage, split_einsum: bool) -> tuple[Any, int]:
+    """The program, and how many attention layers became split einsums."""
     module = stage.in_fp32().load()
+    split = use_split_einsum(module) if split_einsum else 0
     examples = tuple(port.zeros() for port in stage.inputs)
-    with torch.no_grad():
+    with BUILDING, torch.no_grad():
         program = torch.export.export(module, examples).run_decompositions({})
     for node in program.graph.nodes:
         if node.target is torch.ops.aten.alias.default:  # the converter does not know it
             node.target = torch.ops.aten.clone.default
 
     def may_be_fp16(op: Any) -> bool:
-        overflows = stage.overflows and op.op_type == "scaled_dot_product_attention"
+        overflows = stage.overflows and op.op_type in _HOLD_SCORES
         return not overflows and not _feeds_sinusoid(op)
 
     half = ct.transform.FP16ComputePrecision(op_selector=may_be_fp16)
-    return ct.convert(
+    converted = ct.convert(
         program,
         inputs=[
             ct.TensorType(p.name, p.shape, dtype=np.float32 if p.dtype == "float32" else np.int32)
@@ -39,6 +44,7 @@ def convert(stage: Stage) -> Any:
         minimum_deployment_target=ct.target.macOS15,
         skip_model_load=True,
     )
+    return converted, split
 
 
 def _feeds_sinusoid(op: Any, depth: int = 8) -> bool:

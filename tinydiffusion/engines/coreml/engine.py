@@ -1,4 +1,4 @@
-"""`engine=coreml`: one converted package a stage, which all four providers share."""
+"""`engine=coreml`: one converted package a stage and kind of attention."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ COMPUTE_UNITS = {"gpu": "CPU_AND_GPU", "cpu": "CPU_ONLY", "ane": "CPU_AND_NE", "
 class CoreMl(StageEngine):
     providers: ClassVar = dict.fromkeys(COMPUTE_UNITS, "cpu")
     precisions = ("fp32", "fp16")
+    options: ClassVar = {"attention": ("auto", "sdpa", "split_einsum")}
     libraries = ("coremltools",)
     tune_order = 60
 
@@ -76,7 +77,23 @@ class CoreMl(StageEngine):
     def _package(self, stage: Stage) -> Path:
         key = {"weights": stage.fingerprint, "precision": stage.precision, "sizes": stage.sizes}
         key |= versions("coremltools", "torch", "diffusers", "transformers")
-        entry = self.cache.get("engines", f"coreml_{stage.name}", key, partial(_convert, stage))
+        choice = self.cell.options.get("attention", "auto")
+        split = "ane" in self.cell.provider if choice == "auto" else choice == "split_einsum"
+        split &= stage.timed_as in ("unet", "controlnet", "refiner")
+        if split:
+            key["attention"] = "split_einsum"
+        build = partial(_convert, stage, split)
+        entry = self.cache.get("engines", f"coreml_{stage.name}", key, build)
+        if split:
+            layers = self.runtime.setdefault("split_einsum_layers", {})
+            layers[stage.name] = entry.info["split_einsum_layers"]
+            if choice != "auto" and not layers[stage.name]:
+                raise Unsupported(
+                    f"The attention of {stage.name} has no split-einsum form. Use "
+                    "engine.attention=sdpa."
+                )
+        if stage.overflows:
+            self.note_parts("fp32", [f"{stage.shares or stage.name}.attention"])
         return entry.path / PACKAGE
 
     def _load(self, stage: Stage) -> StageCall:
@@ -99,10 +116,12 @@ class CoreMl(StageEngine):
         return call
 
 
-def _convert(stage: Stage, folder: Path) -> None:
+def _convert(stage: Stage, split_einsum: bool, folder: Path) -> dict[str, int]:
     from tinydiffusion.engines.coreml.convert import convert
 
-    convert(stage).save(str(folder / PACKAGE))
+    program, layers = convert(stage, split_einsum)
+    program.save(str(folder / PACKAGE))
+    return {"split_einsum_layers": layers}
 
 
 def _compile(package: Path, folder: Path) -> None:

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tinydiffusion.engines.attention import cast_attention
-from tinydiffusion.engines.base import BUILDING
+from tinydiffusion.engines.casts import cast_attention
+from tinydiffusion.engines.lock import BUILDING
 from tinydiffusion.host.cache import Cache, versions
 from tinydiffusion.models.stage import Stage
 
@@ -29,7 +29,8 @@ GRAPH, WEIGHTS = "model.onnx", "model.onnx.data"
 def export(stage: Stage, cache: Cache, attention: str = "fp32") -> Path:
     """The stage's graph. Its weights lie beside it.
 
-    Where the stage overflows fp16, its attention is in the precision `attention`: fp32 or bf16.
+    Where the stage overflows fp16, its attention is in the precision `attention`: fp32, bf16, or
+    fp16 for a runtime that will replace it with a kernel that sums in fp32.
     """
     key = {
         "weights": stage.fingerprint,
@@ -37,7 +38,7 @@ def export(stage: Stage, cache: Cache, attention: str = "fp32") -> Path:
         "revision": REVISION,
         **versions("torch", "diffusers", "transformers", "onnxscript"),
     }
-    if stage.overflows and stage.precision == "fp16":
+    if stage.overflows and stage.precision == "fp16" and attention != "fp16":
         key["attention"] = attention
     write = partial(_write, stage, key.get("attention"))
     if stage.onnx_file:

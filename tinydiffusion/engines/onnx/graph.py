@@ -40,6 +40,13 @@ class Splice:
             value.name, old.name = old.name, f"replaced_{next(_names)}"
         old.replace_all_uses_with(value, replace_graph_outputs=True)
 
+    def weight(self, array: Any) -> ir.Value:
+        """An initialiser, which is saved outside the graph's 2 GB."""
+        name = f"fused_{next(_names)}"
+        value = ir.val(name, const_value=ir.tensor(array, name=name))
+        self.graph.register_initializer(value)
+        return value
+
     def constant(self, data: Any) -> ir.Value:
         array = np.array(data, np.int64) if isinstance(data, list) else data
         return self.op("Constant", value=ir.tensor(array))

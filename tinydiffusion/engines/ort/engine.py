@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import StageEngine, Stages
+from tinydiffusion.engines.base import OrAuto, StageEngine, Stages, allows_tf32
 from tinydiffusion.engines.onnx.export import GRAPH, export
 from tinydiffusion.engines.ort import providers as ort_providers
 from tinydiffusion.engines.profiling import Event
+from tinydiffusion.engines.trt.graph import typed_graph
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import read_json
+from tinydiffusion.host import nvidia
 from tinydiffusion.host.cache import versions
+from tinydiffusion.host.devices import free_gpu_memory
 from tinydiffusion.host.machine import hardware, has_fast_int8
 from tinydiffusion.models.stage import Stage, StageCall
 from tinydiffusion.models.weights.onnx_pipeline import write_onnx_pipeline
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from tinydiffusion.models.model import Model
     from tinydiffusion.pipeline.loop import Pipeline
 
-REVISION = 1  # raise it whenever a rewrite changes
+REVISION = 2  # raise it whenever a rewrite changes
 
 
 class Files(NamedTuple):
@@ -44,7 +47,7 @@ class Ort(StageEngine):
     precisions = ("fp32", "fp16", "bf16", "int8")
     options: ClassVar = {
         "io_binding": bool,
-        "cuda_graphs": bool,
+        "cuda_graphs": OrAuto(bool),
         "fusions": bool,
         "tunable_ops": bool,
         "calibration_prompts": int,
@@ -80,8 +83,6 @@ class Ort(StageEngine):
         self.runtime["fusions"] = {}
         self.sessions: dict[str, Any] = {}
         self.files = {name: self._build(stage) for name, stage in stages.items()}
-        if self.cell.provider in ort_providers.COMPILERS:
-            self.runtime["fp32_parts"] = [name for name, s in stages.items() if s.overflows]
         if (self.cell.provider, self.cell.precision) == ("cpu", "fp16"):
             self.warnings.append("ONNX Runtime computes in fp32 where the CPU has no fp16 kernel.")
 
@@ -114,15 +115,27 @@ class Ort(StageEngine):
         }
         write_onnx_pipeline(model, graphs, folder)
 
+    def _neutral(self, stage: Stage) -> Path:
+        """The export that this provider needs, with attention that overflows made safe."""
+        provider, owner = self.cell.provider, stage.shares or stage.name
+        if provider == "migraphx" or (provider, stage.precision) == ("tensorrt", "bf16"):
+            self.note_parts("fp32", [owner] if stage.overflows else [])
+            return export(stage.in_fp32(), self.cache)
+        if provider == "tensorrt":
+            return typed_graph(self, stage, not stage.overflows or nvidia.has_bf16())
+        if provider == "cuda" and self.cell.options["fusions"]:
+            return export(stage, self.cache, attention="fp16")  # `provider_list` picks the kernels
+        self.note_parts("fp32", [f"{owner}.attention"] if stage.overflows else [])
+        return export(stage, self.cache)
+
     def _build(self, stage: Stage) -> Files:
         provider, name = self.cell.provider, f"ort_{stage.name}"
-        neutral = export(
-            stage.in_fp32() if provider in ort_providers.COMPILERS else stage, self.cache
-        )
+        neutral = self._neutral(stage)
         key = {"onnx": neutral.parent.name, "revision": REVISION, **versions(*ort_providers.WHEELS)}
         if provider in ort_providers.COMPILERS:
             key |= {"sizes": stage.sizes, "provider": provider, "precision": self._precision(stage)}
             key |= {"hardware": hardware(self.device), **versions("tensorrt")}
+            key["tf32"] = allows_tf32(self.cell)
             entry = self.cache.get("engines", name, key, partial(self._compile, stage, neutral))
             return Files(neutral, neutral.parent, entry.path)
 
@@ -141,24 +154,58 @@ class Ort(StageEngine):
         return Files(entry.path / GRAPH, entry.path if own_weights else neutral.parent)
 
     def _precision(self, stage: Stage) -> str:
-        """A compiling provider picks each layer's type itself, so it cannot spare just one part."""
-        return "fp32" if stage.overflows else stage.precision
+        """MIGraphX picks each layer's type itself, so it cannot spare just one part."""
+        return "fp32" if stage.overflows and self.cell.provider == "migraphx" else stage.precision
 
     def _compile(self, stage: Stage, neutral: Path, folder: Path) -> None:
+        free_gpu_memory()
         call = self._load(stage, Files(neutral, neutral.parent, folder))
         call(*(port.zeros(self.device) for port in stage.inputs))  # they may build at the first run
 
-    def _load(self, stage: Stage, files: Files) -> StageCall:
-        from tinydiffusion.engines.ort.session import bound, open_session, unbound
+    @cached_property
+    def _stream(self) -> Any:
+        """All sessions queue their work on it. A graph cannot be captured on the default one."""
+        import torch
 
-        trace = self.traces and self.traces / stage.name
-        chosen = ort_providers.provider_list(self.cell, self._precision(stage), files.compiled)
-        session = open_session(self.cell, stage, files.graph, files.weights, chosen, trace)
-        if trace:
+        on_gpu = self.device == "cuda" and self.cell.options["io_binding"]
+        return torch.cuda.Stream() if on_gpu else None
+
+    def _load(self, stage: Stage, files: Files) -> StageCall:
+        from tinydiffusion.engines.ort.session import bound, unbound
+
+        graphs = self.runtime["cuda_graphs"] = ort_providers.uses_cuda_graphs(self.cell)
+        try:
+            session = self._open(stage, files, graphs)
+        except Exception as error:  # ONNX Runtime has no class for this one
+            if not graphs or "graph capture" not in str(error).lower():
+                raise
+            if self.cell.options["cuda_graphs"] != "auto":
+                raise Unsupported(
+                    f"ONNX Runtime cannot capture {stage.name} as a CUDA graph, since part of it "
+                    "runs on the CPU. Use engine.cuda_graphs=auto."
+                ) from error
+            self.runtime.setdefault("without_cuda_graph", []).append(stage.name)
+            session = self._open(stage, files, graphs=False)
+        if self.traces:
             self.sessions[stage.name] = session
         self.runtime["execution_providers"] = session.get_providers()
-        self.runtime["cuda_graphs"] = ort_providers.uses_cuda_graphs(self.cell)
-        return (bound if self.cell.options["io_binding"] else unbound)(session, stage, self.device)
+        if self.cell.options["io_binding"]:
+            return bound(session, stage, self.device, self._stream)
+        return unbound(session, stage, self.device)
+
+    def _open(self, stage: Stage, files: Files, graphs: bool) -> Any:
+        from tinydiffusion.engines.ort.session import open_session
+
+        chosen = ort_providers.provider_list(
+            self.cell,
+            self._precision(stage),
+            files.compiled,
+            graphs=graphs,
+            stream=None if self._stream is None else self._stream.cuda_stream,
+            overflows=stage.overflows,
+        )
+        trace = self.traces and self.traces / stage.name
+        return open_session(self.cell, stage, files.graph, files.weights, chosen, trace)
 
 
 def _fuse(neutral: Path, gpu_kind: str | None, folder: Path) -> dict[str, int]:
@@ -175,7 +222,7 @@ def _fuse(neutral: Path, gpu_kind: str | None, folder: Path) -> dict[str, int]:
 
 
 def _quantise(neutral: Path, recorded: Path, folder: Path) -> dict[str, int]:
-    """8-bit convolutions and weight products. Attention and normalisation stay in fp32."""
+    """8-bit convolutions and weight matmuls. Attention and normalisation stay in fp32."""
     import onnx_ir as ir
     from onnxruntime import quantization
 

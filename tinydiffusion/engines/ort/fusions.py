@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -29,10 +30,43 @@ def fuse_for_gpu(model: ir.Model, kind: str, file: Path) -> dict[str, int]:
     options.enable_bias_splitgelu = gated <= _SPLIT_GELU_WIDTHS
     options.enable_bias_add = {width // 8 for width in gated} <= _BIAS_ADD_WIDTHS
     _group_norm_weights_to_fp32(model)
+    packed = _pack_projections(model)
     ir.external_data.load_to_model(model)
     fused = optimize_by_fusion(ir.to_proto(model), kind, optimization_options=options)
     fused.save_model_to_file(str(file), use_external_data_format=True)
-    return dict(Counter(node.op_type for node in fused.nodes() if node.domain == CONTRIB))
+    return dict(Counter(node.op_type for node in fused.nodes() if node.domain == CONTRIB) + packed)
+
+
+def _pack_projections(model: ir.Model) -> Counter[str]:
+    """One fp16 matmul for query, key and value, or in cross-attention for the last two."""
+    packed: Counter[str] = Counter()
+    for attention in nodes(model, "MultiHeadAttention"):
+        query, key, value = (_projection(tensor) for tensor in attention.inputs)
+        if key is None or value is None or key[0] is not value[0]:
+            continue
+        is_self = query is not None and query[0] is key[0]
+        weights = [part[1] for part in ((query, key, value) if is_self else (key, value))]
+        if len({weight.shape for weight in weights}) > 1:
+            continue
+        heads, rows = attention.attributes["num_heads"].as_int(), len(key[1])
+        joined = np.stack([weight.reshape(rows, heads, -1) for weight in weights], axis=2)
+        new = Splice(attention)
+        projected = new.op("MatMul", key[0], new.weight(joined.reshape(rows, -1)))
+        by_head = new.op("Reshape", projected, [0, 0, *joined.shape[1:]])
+        inputs = [by_head] if is_self else [attention.inputs[0], by_head]
+        new.finish(new.op("MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads))
+        packed["PackedQKV" if is_self else "PackedKV"] += 1
+    tidy(model)
+    return packed
+
+
+def _projection(value: ir.Value | None) -> Any:
+    """The input and the weight, if `value` is an fp16 matmul with no bias."""
+    matmul = source(value, "MatMul")
+    weight = constant(matmul.inputs[1]) if matmul else None
+    if weight is None or weight.dtype != np.float16:
+        return None
+    return matmul.inputs[0], weight
 
 
 def _gated_width(gelu: ir.Node) -> int:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import install, require
-from tinydiffusion.engines.onnx.tensorrt import timing_folder
+from tinydiffusion.engines.base import allows_tf32, install, require
+from tinydiffusion.engines.trt.graph import require_cuda_of, timing_folder
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.host.cache import versions
-from tinydiffusion.host.devices import require_amd_gpu, require_device
+from tinydiffusion.host.devices import require_amd_gpu, require_cuda, require_device
 
 WHEELS = (
     "onnxruntime",
@@ -29,8 +29,11 @@ NAMES = {
     "directml": "DmlExecutionProvider",
     "coreml": "CoreMLExecutionProvider",
 }
-# These compile an fp32 graph, and lower its precision themselves.
+# These compile the graph into an engine of their own.
 COMPILERS = ("tensorrt", "migraphx")
+# The bits of `sdpa_kernel` for flash and memory-efficient attention. Both sum in fp32, whereas the
+# TensorRT kernels that the CUDA provider may otherwise pick overflow on SD 2.1.
+_SUMS_IN_FP32 = 1 | 2
 _SWAP = "Run pip uninstall onnxruntime, then install"
 _HOW_TO_GET = {
     "cuda": f"{_SWAP} the `gpu` extra.",
@@ -60,6 +63,11 @@ def probe_provider(cell: Cell) -> None:
 
     if NAMES[provider] not in onnxruntime.get_available_providers():
         raise Unsupported(f"This ONNX Runtime has no {NAMES[provider]}. {_HOW_TO_GET[provider]}")
+    if provider in ("cuda", "tensorrt"):
+        cuda = getattr(onnxruntime, "cuda_version", None)
+        require_cuda(cuda, "onnxruntime-gpu", "its CUDA 12 build, as onnxruntime.ai describes")
+    if provider == "tensorrt":
+        require_cuda_of("tensorrt")
     tensorrt = versions("tensorrt").get("tensorrt", "10.")  # absent, it may be the system's
     if provider == "tensorrt" and not tensorrt.startswith("10."):
         raise Unsupported(
@@ -69,27 +77,43 @@ def probe_provider(cell: Cell) -> None:
 
 
 def provider_list(
-    cell: Cell, precision: str, compiled: Path | None = None
+    cell: Cell,
+    precision: str,
+    compiled: Path | None = None,
+    *,
+    graphs: bool = False,
+    stream: int | None = None,
+    overflows: bool = False,
 ) -> list[tuple[str, dict[str, Any]]]:
-    """`compiled` is where the `COMPILERS` keep what they build."""
-    graphs = uses_cuda_graphs(cell)
-    cuda = (NAMES["cuda"], {"use_tf32": 0, "enable_cuda_graph": int(graphs)})
+    """For a stage that runs in `precision`. The `COMPILERS` keep what they build in `compiled`."""
+    on_stream = {} if stream is None else {"user_compute_stream": str(stream)}
+    cuda: dict[str, Any] = {
+        # 0 also takes the tensor cores from fp16 convolutions.
+        "use_tf32": int(allows_tf32(cell) or precision != "fp32"),
+        "arena_extend_strategy": "kSameAsRequested",  # each stage has an arena, which would double
+        **on_stream,
+    }
     options: dict[str, Any] = {}
     if cell.provider == "cuda":
-        return [cuda]
+        cuda["enable_cuda_graph"] = int(graphs)
+        if overflows:
+            cuda["sdpa_kernel"] = _SUMS_IN_FP32
+        return [(NAMES["cuda"], cuda)]
     if cell.provider == "tensorrt":
+        # With no precision flag the network is strongly typed, and follows the graph. bf16 needs
+        # its flag and an fp32 graph, since opset 20 has no bf16 convolution.
         options = {
-            "trt_fp16_enable": precision == "fp16",
             "trt_bf16_enable": precision == "bf16",
-            "trt_layer_norm_fp32_fallback": precision != "fp32",
+            "trt_layer_norm_fp32_fallback": precision == "bf16",
             "trt_cuda_graph_enable": graphs,
             "trt_engine_cache_enable": True,
             "trt_engine_cache_path": str(compiled),
             "trt_timing_cache_enable": True,
             "trt_timing_cache_path": str(timing_folder(cell)),
+            **on_stream,
         }
-        # What TensorRT cannot take goes to CUDA, on the same card.
-        return [(NAMES["tensorrt"], options), (NAMES["cuda"], {"use_tf32": 0})]
+        # What TensorRT cannot take goes to CUDA, on the same GPU.
+        return [(NAMES["tensorrt"], options), (NAMES["cuda"], cuda)]
     if cell.provider == "migraphx":
         options = {"migraphx_model_cache_dir": str(compiled)}
         if precision != "fp32":
@@ -103,7 +127,10 @@ def provider_list(
 
 
 def uses_cuda_graphs(cell: Cell) -> bool:
-    return cell.provider in ("cuda", "tensorrt") and bool(cell.options.get("cuda_graphs"))
+    chosen = cell.options.get("cuda_graphs")
+    if chosen == "auto":
+        chosen = cell.options["io_binding"]
+    return cell.provider in ("cuda", "tensorrt") and bool(chosen)
 
 
 def check_session(session: Any, provider: str) -> None:

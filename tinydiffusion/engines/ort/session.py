@@ -12,6 +12,7 @@ import onnxruntime as ort
 import torch
 
 from tinydiffusion.cell import Cell
+from tinydiffusion.engines.base import allows_tf32
 from tinydiffusion.engines.ort.providers import check_session
 from tinydiffusion.models.stage import Stage, StageCall
 
@@ -28,7 +29,8 @@ def open_session(
     if cell.provider in ("cuda", "tensorrt"):
         ort.preload_dlls()
     if cell.provider == "tensorrt":
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # this provider has no option for it
+        if not allows_tf32(cell):
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # this provider has no option for it
         with suppress(ImportError):
             import tensorrt  # noqa: F401  (loads the wheel's libraries for the provider to find)
     options = ort.SessionOptions()
@@ -51,8 +53,14 @@ def open_session(
     return session
 
 
-def bound(session: Any, stage: Stage, device: str) -> StageCall:
-    """Reads and writes torch's memory. The addresses never change, which CUDA graphs need."""
+def bound(session: Any, stage: Stage, device: str, stream: Any = None) -> StageCall:
+    """Reads and writes torch's memory. The addresses never change, which CUDA graphs need.
+
+    With `stream`, the session's own, the GPU orders its work and torch's, and the host never waits.
+    """
+    options = ort.RunOptions()
+    if stream is not None:
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     inputs = [port.zeros(device) for port in stage.inputs]
     output = stage.output.zeros(device)
     binding = session.io_binding()
@@ -63,9 +71,11 @@ def bound(session: Any, stage: Stage, device: str) -> StageCall:
     def call(*tensors: torch.Tensor) -> torch.Tensor:
         for buffer, tensor in zip(inputs, tensors, strict=True):
             buffer.copy_(tensor)
-        if device == "cuda":
-            torch.cuda.current_stream().synchronize()  # the session has a stream of its own
-        session.run_with_iobinding(binding)
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+        session.run_with_iobinding(binding, options)
+        if stream is not None:
+            torch.cuda.current_stream().wait_stream(stream)
         return output.clone()
 
     return call

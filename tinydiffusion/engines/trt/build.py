@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tinydiffusion.engines.base import BUILDING
+from tinydiffusion.engines.lock import BUILDING
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import publish
 from tinydiffusion.host.devices import free_gpu_memory
@@ -44,7 +44,7 @@ def build_plan(
     trt: Any,
     graph: Path,
     profile: Profile,
-    timings: Path,
+    timings: Path | None,
     configure: Callable[[Any], None],
     folder: Path,
 ) -> dict[str, Any]:
@@ -58,17 +58,13 @@ def build_plan(
         raise CellFailed(f"TensorRT could not read {graph}: {errors}")
 
     config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)
     configure(config)
     shapes = builder.create_optimization_profile()
     for name, corners in profile.items():
         shapes.set_shape(name, *corners)
     checked(config.add_optimization_profile(shapes) >= 0, "take the shape profile")
 
-    known = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
-    if known is None or not config.set_timing_cache(known, False):  # damaged, or another GPU's
-        known = config.create_timing_cache(b"")
-        config.set_timing_cache(known, False)
+    known = _timing_cache(config, timings) if timings else None
     free_gpu_memory()  # the builder skips the kernels that it has no room to try
     with BUILDING:
         logger(trt).scratch_bytes = None
@@ -76,10 +72,18 @@ def build_plan(
         scratch_bytes = logger(trt).scratch_bytes
     checked(plan, f"build {graph.parent.name}")
     (folder / PLAN).write_bytes(plan)
-    if (learned := known.serialize() if known is not None else None) is not None:
+    if timings and known is not None and (learned := known.serialize()) is not None:
         publish(timings, bytes(learned))
     return {
         "size_mb": plan.nbytes / 2**20,
         "scratch_mb": None if scratch_bytes is None else scratch_bytes / 2**20,
         "tf32": config.get_flag(trt.BuilderFlag.TF32),
     }
+
+
+def _timing_cache(config: Any, file: Path) -> Any:
+    known = config.create_timing_cache(file.read_bytes() if file.exists() else b"")
+    if known is None or not config.set_timing_cache(known, False):  # damaged, or another GPU's
+        known = config.create_timing_cache(b"")
+        config.set_timing_cache(known, False)
+    return known

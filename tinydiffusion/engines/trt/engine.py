@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import StageEngine, Stages, install
-from tinydiffusion.engines.onnx.tensorrt import timing_folder, typed_graph
+from tinydiffusion.engines.base import StageEngine, Stages, allows_tf32, install
 from tinydiffusion.engines.trt.build import PLAN, Profile, build_plan
+from tinydiffusion.engines.trt.graph import require_cuda_of, timing_folder, typed_graph
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import digest
 from tinydiffusion.host import nvidia
@@ -31,6 +31,7 @@ _RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
 class Trt(StageEngine):
     providers: ClassVar = {"cuda": "cuda", "tensorrt": "cuda"}
+    synonyms = ("tensorrt",)
     options: ClassVar = {
         "cuda_graphs": bool,
         "dynamic": bool,
@@ -42,6 +43,7 @@ class Trt(StageEngine):
     tune_order = 20
     modules: ClassVar[tuple[str, ...]] = ("tensorrt",)
     extra: ClassVar[str] = "gpu"
+    times_kernels: ClassVar[bool] = True
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
@@ -53,6 +55,7 @@ class Trt(StageEngine):
                 missing.append(str(error))
         if missing:
             raise Unsupported(" ".join(missing))
+        require_cuda_of(cls.modules[0].replace("_", "-"))
         _check_profile(cell)
 
     @classmethod
@@ -87,19 +90,23 @@ class Trt(StageEngine):
     def build(self, stages: Stages) -> None:
         trt = self.bindings()
         library = {"library": self.modules[0], "version": trt.__version__, "target": self.target()}
-        timings = timing_folder(self.cell) / f"{self.modules[0]}-{digest(library)}.cache"
+        timings = None
+        if self.times_kernels:
+            timings = timing_folder(self.cell) / f"{self.modules[0]}-{digest(library)}.cache"
         if self.cell.precision == "bf16" and not self.has_bf16():
             raise Unsupported("GPUs before Ampere have no bf16. Use precision=fp16.")
         self.plans = {}
         for name, stage in stages.items():
             graph, profile = typed_graph(self, stage, self.has_bf16()), self._profile(stage)
             key = {"onnx": graph.parent.name, "profile": profile, "revision": REVISION, **library}
-            build = partial(build_plan, trt, graph, profile, timings, partial(self.configure, trt))
+            key["tf32"] = allows_tf32(self.cell) and stage.precision == "fp32"
+            configure = partial(self._configure, trt, key["tf32"])
+            build = partial(build_plan, trt, graph, profile, timings, configure)
             entry = self.cache.get("engines", f"{self.cell.engine}_{name}", key, build)
             self.plans[name] = entry.path / PLAN
             self.runtime.setdefault("plans", {})[name] = entry.info
             self.runtime.setdefault("scratch_mb", {})[name] = entry.info["scratch_mb"]
-            if entry.info["tf32"] and stage.precision == "fp32":
+            if entry.info["tf32"] and not allows_tf32(self.cell):
                 self.warnings.append("This TensorRT insists on TF32, which rounds fp32 matmuls.")
         self.runtime |= {
             "tensorrt": trt.__version__,
@@ -117,6 +124,10 @@ class Trt(StageEngine):
         for name, plan in self.plans.items():
             shutil.copyfile(plan, folder / f"{name}.plan")
         write_tokenizer_and_scheduler(model, folder)
+
+    def _configure(self, trt: Any, tf32: bool, config: Any) -> None:
+        (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+        self.configure(trt, config)
 
     def _profile(self, stage: Stage) -> Profile:
         """A dynamic profile does not depend on the cell, so a whole sweep shares one plan."""
@@ -141,14 +152,15 @@ class TrtRtx(Trt):
     tune_order = 30
     modules = ("tensorrt_rtx", "tensorrt_rtx_bindings")
     extra = "rtx"
+    times_kernels = False
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
         super().probe(cell)
-        cards = {f"sm{major}{minor}" for major, minor in nvidia.capabilities()}
-        if cards and not cards & set(_RTX_TARGETS):
-            raise Unsupported(f"TensorRT-RTX has no target for {', '.join(cards)}. Use engine=trt.")
-        if cards == {"sm75"} and cell.options["architecture"] != "sm75":
+        gpus = {f"sm{major}{minor}" for major, minor in nvidia.capabilities()}
+        if gpus and not gpus & set(_RTX_TARGETS):
+            raise Unsupported(f"TensorRT-RTX has no target for {', '.join(gpus)}. Use engine=trt.")
+        if gpus == {"sm75"} and cell.options["architecture"] != "sm75":
             raise Unsupported("A Turing GPU needs plans of its own: add engine.architecture=sm75.")
 
     @classmethod
@@ -161,6 +173,15 @@ class TrtRtx(Trt):
 
     def has_bf16(self) -> bool:
         return bool(self.target() != "sm75")
+
+    def build(self, stages: Stages) -> None:
+        wide = [name for name, s in stages.items() if s.overflows or s.precision == "fp32"]
+        if wide and self.target() == "sm75":
+            raise Unsupported(
+                f"TensorRT-RTX has neither bf16 nor fp32 matmuls on Turing, and {wide[0]} needs "
+                "one of them. Use engine=ort, torch or trt."
+            )
+        super().build(stages)
 
     def configure(self, trt: Any, config: Any) -> None:
         if self.target() in _RTX_TARGETS:

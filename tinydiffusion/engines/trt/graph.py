@@ -7,6 +7,8 @@ from pathlib import Path
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine
 from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.host.cache import versions
+from tinydiffusion.host.devices import require_cuda
 from tinydiffusion.models.stage import Stage
 
 _UNFUSED = (
@@ -14,6 +16,14 @@ _UNFUSED = (
     "does not fuse that: it is slow, and takes gigabytes from 512x512 up. engine=ort "
     "provider=cuda and engine=torch do not have this cost."
 )
+
+
+def require_cuda_of(wheel: str) -> None:
+    """Each of NVIDIA's wheels has its CUDA version in its name."""
+    for major in ("12", "13"):
+        if versions(f"{wheel}-cu{major}-libs"):
+            require_cuda(major, wheel, f"{wheel}-cu12 in its place")
+            return
 
 
 def typed_graph(engine: Engine, stage: Stage, has_bf16: bool) -> Path:

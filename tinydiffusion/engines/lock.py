@@ -1,0 +1,5 @@
+"""torch's exporters and compiler, and TensorRT's logger, keep state for the whole process."""
+
+import threading
+
+BUILDING = threading.RLock()
