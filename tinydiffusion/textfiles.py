@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -10,6 +9,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from bs4 import UnicodeDammit
+
+from tinydiffusion.errors import warn
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # in no text, so that a bare comma stays part of the value
+_MAX_HEADER = 5_000  # characters
+_MAX_TITLE_ROWS = 4
 _GROUPED = r"[+-]?[1-9]\d{0,2}(?:[{mark}]\d{3})+"
 
 
@@ -20,44 +27,49 @@ class Sheet(NamedTuple):
 
 
 def read_text(path: Path, limit_mb: int) -> str:
+    """In the encoding of its byte-order mark, else in UTF-8, else as Excel on Windows saves it."""
     with path.open("rb") as file:
         data = file.read(limit_mb * 2**20 + 1)
     if len(data) > limit_mb * 2**20:
         raise ValueError(f"it is over {limit_mb} MB. Keep only the rows that you need")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8") from error
-    if "\0" in text:
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if "\0" in text or decoded.contains_replacement_characters:
         raise ValueError("it is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if text and not str(decoded.original_encoding).startswith("utf"):
+        warn(
+            f"{path} is not UTF-8, so it was read as {decoded.original_encoding}. If letters come "
+            "out wrong, save it as UTF-8."
+        )
+    return io.StringIO(text, newline=None).read()
 
 
 def find_sheet(text: str, is_header: Callable[[list[str]], bool]) -> Sheet | None:
-    """The header is the first row that `is_header` accepts, so a title may stand above it."""
-    readings = []
-    for delimiter in ",;\t|":
-        try:
-            rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-        except csv.Error as error:
-            raise ValueError(f"it is no CSV file ({error}). Look for an unclosed quote") from error
-        start = next((i for i, row in enumerate(rows) if is_header(_names(row))), None)
-        if start is not None:
-            readings.append(Sheet(_names(rows[start]), rows[start + 1 :], delimiter))
-    if not readings:
+    """The header is the first row that `is_header` accepts, unless that one is a title."""
+    lines = text.split("\n")
+    headers = (
+        start
+        for start, line in enumerate(lines)
+        if len(line) < _MAX_HEADER and is_header(_names(re.split(f'[{_DELIMITERS}"]+', line)))
+    )
+    start = next(headers, None)
+    if start is None:
         return None
-    header, rows, delimiter = max(readings, key=lambda sheet: len(sheet.header))
-    if len(header) == 1:  # with one column, a bare comma can only be part of the text
-        lines = [["".join(line)] for line in csv.reader(io.StringIO(text), delimiter="\0")]
-        rows = lines[len(lines) - len(rows) :]
-    for row in rows:
+    below = next(headers, None)
+    if below is not None and _is_title(lines, start, below):
+        start = below
+    delimiter = _delimiter(lines[start])
+    first, *rest = _rows(lines, start, delimiter)
+    header = _names(first)
+    if not is_header(header):
+        return None
+    for row in rest:
         if any(map(str.strip, row[len(header) :])):
             raise ValueError(
                 f"the row `{delimiter.join(row)[:60]}` has more fields than the header. Put "
                 f"quotes around any value that holds `{delimiter}`"
             )
-    kept = [row for row in rows if any(map(str.strip, row)) and not _repeats(header, row)]
+    kept = [row for row in rest if any(map(str.strip, row)) and not _repeats(header, row)]
     return Sheet(header, kept, delimiter)
 
 
@@ -85,6 +97,46 @@ def decimal_mark(numbers: Iterable[str], delimiter: str) -> str:
 def to_number(text: str, mark: str) -> float:
     bare = re.sub(r"[\s']", "", text).replace("," if mark == "." else ".", "")
     return float(bare.replace(",", "."))
+
+
+def _delimiter(header: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
+    try:
+        return sniffer.sniff(header, _DELIMITERS).delimiter
+    except csv.Error:
+        return _ONE_COLUMN
+
+
+def _rows(lines: list[str], start: int, delimiter: str) -> list[list[str]]:
+    """Strictly, since a stray quote would otherwise merge rows or vanish."""
+    text = io.StringIO("\n".join(line.rstrip(" ") for line in lines[start:]))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, number = [], start + 1
+    try:
+        for row in reader:
+            rows.append(row)
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"line {number} has a quote that does not close at the end of its value. Put quotes "
+            'around the whole value, and double those inside it: "a ""red"" cat"'
+        ) from error
+    return rows
+
+
+def _is_title(lines: list[str], start: int, below: int) -> bool:
+    """`Prompts` above `id,prompt` is a title. `prompt` above `text, in neon` is the header."""
+    words = [word for word in re.split(f"[{_DELIMITERS}]", lines[start]) if word.strip()]
+    between = [line for line in lines[start + 1 : below] if line.strip(f" {_DELIMITERS}")]
+    if len(words) > 1 or len(between) > _MAX_TITLE_ROWS:
+        return False
+    delimiter = _delimiter(lines[below])
+    if delimiter == _ONE_COLUMN:
+        return not between and _names([lines[below]]) == ["prompt"]
+    rows = [line for line in lines[below + 1 :] if line.strip()]
+    fitting = sum(delimiter in row for row in rows) > len(rows) / 2
+    return fitting and (not between or delimiter in lines[start] or ", " not in lines[below])
 
 
 def _repeats(header: list[str], row: list[str]) -> bool:

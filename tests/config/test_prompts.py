@@ -1,9 +1,16 @@
+import json
+
 import pytest
 
 from tinydiffusion.config.prompts import read_prompts
-from tinydiffusion.errors import UsageError
+from tinydiffusion.errors import InputWarning, UsageError
 
 PROMPTS = ("a cat, asleep", "l'été 猫")
+COCO = {
+    "info": {"year": 2017},
+    "images": [{"id": 7, "file_name": "7.jpg"}],
+    "annotations": [{"image_id": 7, "caption": f"{text} \n"} for text in PROMPTS],
+}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -15,6 +22,16 @@ PROMPTS = ("a cat, asleep", "l'été 猫")
         ("p.CSV", "My prompts\n\nID;Prompt\n1;a cat, asleep\n;\n2;l'été 猫\n"),
         ("p.csv", 'prompt\na cat, asleep\n"l\'été 猫"\n'),
         ("p.tsv", "text\tseed\na cat, asleep\t1\nl'été 猫\t2\n"),
+        ("p.csv", 'Prompts,\nid,prompt\n1,"a cat, asleep"\n2,l\'été 猫\n'),
+        ("p.csv", 'Prompts\n\nid,text\n1,"a cat, asleep"\n2,l\'été 猫\n'),
+        ("p.csv", "Prompts\nprompt\na cat, asleep\nl'été 猫\n"),
+        ("p.csv", "sep=;\nid;prompt;size, px\n1;a cat, asleep;8\n2;l'été 猫;8\n"),
+        ("p.json", '[\n "a cat, asleep",\n "l\'été 猫"\n]'),
+        ("p.JSON", '[{"id": 1, "Prompt": "a cat, asleep"}, {"text": "l\'été 猫"}]'),
+        ("p.json", '{"prompts": ["a cat, asleep", "l\'été 猫"]}'),
+        ("p.json", '{"prompt": "a cat, asleep"}\n{"prompt": "l\'été 猫"}\n'),
+        ("p.json", json.dumps(COCO)),
+        ("p.txt", '--prompt "a cat, asleep"\n--prompt="l\'été 猫"\n'),
         ("p.jsonl", '{"Prompt": "a cat, asleep"}\n\n"l\'été 猫"\n'),
     ],
 )
@@ -27,7 +44,15 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
     ("name", "data", "cause"),
     [
         ("p.txt", b"\n\n", "no prompt"),
-        ("p.txt", "été".encode("cp1252"), "UTF-8"),
+        ("p.txt", "a cat".encode("utf-16-le"), "UTF-8"),
+        ("p.csv", b'id,prompt\n1,a\n2,"a cat\n3,a dog\n', "line 3 has a quote"),
+        ("p.csv", b'Title\nid,prompt\n1,"a cat\n2,"a dog"\n', "line 3 has a quote"),
+        ("p.csv", b'prompt\n"Starry Night" by a painter\n', "line 2 has a quote"),
+        ("p.json", b'["a",\n{"seed": 1}]', "item 2"),
+        ("p.json", b'["a",\noops]', "line 2"),
+        ("p.json", b"[" * 5000 + b"]" * 5000, "nested"),
+        ("p.txt", b'a\n--prompt "a cat\n', "line 2"),
+        ("p.txt", b"--steps 8\n", "no prompt"),
         ("p.txt", b"x" * 2**21, "over 1 MB"),
         ("p.csv", b"a,b\n1,2\n", "`prompt` column"),
         ("p.csv", b"id,prompt\n1,a cat, asleep\n", "quotes"),
@@ -39,3 +64,25 @@ def test_an_unusable_file_names_its_cause(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UsageError, match=cause):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "prompts", "warning"),
+    [
+        ("p.csv", "id;prompt\r\n1;l’été – 5 €\r\n".encode("cp1252"), ("l’été – 5 €",), "1252"),  # noqa: RUF001
+        ("p.txt", b'--prompt "a cat" --steps 8\na dog\n', ("a cat", "a dog"), "not --steps"),
+        ("p.txt", b"--seed 1 --prompt a red cat --tiling\n", ("a red cat",), "--seed, --tiling"),
+        ("p.txt", b"a cat --ar 16:9\n", ("a cat --ar 16:9",), "--ar is part of a prompt"),
+        ("p.json", json.dumps(["x" * 2**19] * 3).encode(), ("x" * 2**19,) * 2, "first 2 of the 3"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_read_with_a_warning(tmp_path, name, data, prompts, warning):
+    (tmp_path / name).write_bytes(data)
+    with pytest.warns(InputWarning, match=warning):
+        assert read_prompts(tmp_path / name) == prompts
+
+
+def test_a_prompt_that_looks_like_a_header_stays_a_prompt(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt\na cat\ntext, in neon\na dog, asleep\n")
+    assert read_prompts(tmp_path / "p.csv") == ("a cat", "text, in neon", "a dog, asleep")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import logging
 import os
 import re
@@ -116,10 +117,10 @@ def _print_config(plan: Plan, part: str, package: str | None, resolve: bool) -> 
     configs = [{} if part == "hydra" else asdict(settings) for settings in plan.settings]
     if part != "job":
         with hydra_state():
-            node = plan.composer.config(first_point(plan.axes)).hydra
-            for key in ("help", "hydra_help"):
-                node[key].template = ""
-            own = yaml.safe_load(OmegaConf.to_yaml(node, resolve=resolve))
+            node = copy.deepcopy(plan.composer.config(first_point(plan.axes))).hydra
+            if resolve:
+                OmegaConf.resolve(node)
+            own = yaml.safe_load(OmegaConf.to_yaml(node))
         own = {key: value for key, value in own.items() if not key.endswith("help")}
         configs = [{"hydra": own} | one for one in (configs if part == "all" else configs[:1])]
     documents: list[Any] = configs
