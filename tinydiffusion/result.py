@@ -19,8 +19,8 @@ FORMAT = 1
 MAX_FILE_MB = 256
 REFERENCE = "reference.png"  # the stock pipeline's first image, beside the result
 MAX_PSNR_DB = 100.0
-# Where "no visible difference" ends. scripts/check_perceptual.py sets both.
-VISIBLE_PERCEPTUAL = 0.1
+# Where "no visible difference" ends. scripts/check_perceptual.py sets the first.
+VISIBLE_PERCEPTUAL = 0.25
 VISIBLE_PSNR_DB = 30.0  # for a result without the perceptual measure
 IDENTICAL, SAME, DIFFERENT = "identical", "no visible difference", "visibly different"
 STAGES = ("prep", "clip", "unet", "vae", "serving")
@@ -92,6 +92,7 @@ class Fidelity(Comparison, total=False):
 
     relative_error: dict[str, float | None]
     perceptual_measure: str
+    reference_s: float  # what the cached references took to make
     fixed: Comparison  # against the reference that the key `reference` names
 
 

@@ -1,10 +1,21 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from skimage import metrics
 
-from tinydiffusion.errors import CellFailed
+from tinydiffusion.errors import CellFailed, UsageError
+from tinydiffusion.measure import fidelity
 from tinydiffusion.measure.fidelity import check_fidelity, psnr_db, relative_error, ssim
+from tinydiffusion.measure.reference import cost_notice
+from tinydiffusion.models.architectures import TINY
+from tinydiffusion.result import DIFFERENT, IDENTICAL, SAME, Quality, Result
+
+from helpers import TESTS, cells, edit_json
+
+FILES = ("image", "reference_image")
 
 
 def test_metrics_agree_with_scikit_image():
@@ -30,3 +41,106 @@ def test_nan_never_passes_a_threshold():
 def test_right_stages_do_not_excuse_a_wrong_picture():
     with pytest.raises(CellFailed, match="only 12"):
         check_fidelity({"psnr_db": 12, "relative_error": {"unet": 0}}, "fp32")
+
+
+def test_a_part_in_bf16_has_the_limit_of_bf16():
+    found = {"psnr_db": 40, "relative_error": {"unet": 0.1}}
+    check_fidelity(found, "fp16", bf16_parts=["unet.attention"])
+    with pytest.raises(CellFailed, match="unet"):
+        check_fidelity(found, "fp16", bf16_parts=["vae"])
+
+
+def pixels(file):
+    return np.asarray(Image.open(file))
+
+
+def test_every_prompt_is_compared_with_diffusers_and_the_worst_counts(cold_bench):
+    from diffusers import StableDiffusionPipeline
+
+    bench, prompts = cold_bench, ["a red circle", "a blue square", "a red circle", "a triangle"]
+    Path("p.txt").write_text("\n".join(prompts))
+    words = ("prompts_file=p.txt", "runs=6", "batch_size=2", "deep_cache=3")
+    first = bench.ok(*words, "verify_prompts=2")
+    assert (first.quality.prompts, len(first.built)) == (2, 2)
+    result = bench.ok(*words)
+    assert result.built == ["references/image"]  # only the new prompt's
+    each = result.compared_images()
+    assert [one["prompt"] for one in each] == ["a red circle", "a blue square", "a triangle"]
+    assert result.quality.coverage == "worst of 3 prompts"
+    assert result.fidelity["psnr_db"] == min(one["psnr_db"] for one in each) < 60
+    assert result.fidelity["perceptual"] == max(one["perceptual"] for one in each) > 0
+
+    stock = StableDiffusionPipeline.from_pretrained(TINY)
+    wanted = stock(
+        "a triangle",
+        num_inference_steps=3,
+        guidance_scale=3,
+        num_images_per_prompt=2,
+        generator=torch.Generator().manual_seed(0),
+    ).images
+    drawn = bench.images()[6:8]
+    assert each[2]["psnr_db"] == pytest.approx(
+        min(psnr_db(a, np.asarray(b)) for a, b in zip(drawn, wanted, strict=True)), abs=0.1
+    )
+    shown = int(Path(each[2]["image"]).stem) - 6
+    stored = pixels(bench.folder / each[2]["reference_image"])
+    assert psnr_db(stored, np.asarray(wanted[shown])) > 60
+
+
+def test_a_fixed_reference_tells_too_few_steps_from_enough(bench):
+    few, enough = (bench.ok(f"steps={n}", "runs=2", "reference=model") for n in (2, 6))
+    assert few.own_quality.psnr_db > 60 and few.own_quality.fixed is None
+    assert (few.quality.words, enough.quality.words) == (DIFFERENT, SAME)
+    assert "fixed reference (steps=20 scheduler=default vae=default)" in str(enough.quality)
+    shown = enough.compared_images(fixed=True)[1]
+    assert shown["psnr_db"] == psnr_db(*(pixels(bench.folder / shown[k]) for k in FILES))
+
+
+def test_a_fixed_reference_undoes_the_cells_scheduler_and_vae(bench):
+    random = ("weights=random", "height=32")
+    bench.ok(*random)
+    (wanted,) = bench.images()
+    result = bench.ok(*random, "scheduler=euler_a", "vae=taesd", "reference=steps=3")
+    stored = pixels(bench.folder / result.compared_images(fixed=True)[0]["reference_image"])
+    assert psnr_db(stored, wanted) > 60 > result.quality.psnr_db
+
+
+@pytest.mark.parametrize(
+    "text", ["yes", "steps=0", "steps=4,8", "scheduler=dpm", "height=512", "guidance=nan", "vae='"]
+)
+def test_a_wrong_reference_is_refused(text):
+    with pytest.raises(UsageError, match="reference"):
+        cells(f"reference={text}")
+
+
+def test_one_reference_has_one_spelling():
+    texts = ("model", "steps=20", "vae=default, scheduler=default")
+    assert len({cells(f"reference={text}")[0].id for text in texts}) == 1
+
+
+def test_the_cost_of_references_is_known_before_they_are_made():
+    grid = cells("steps=6,20", "deep_cache=1,2", "runs=3", "reference=model")
+    assert "needs 6 reference generations" in cost_notice(grid)
+    assert cost_notice(cells("verify=false")) is None
+
+
+def test_without_flip_the_result_says_so(bench, monkeypatch):
+    monkeypatch.setattr(fidelity, "find_spec", lambda name: None)
+    result = bench.ok("deep_cache=3")
+    assert result.quality.perceptual is None and fidelity.NO_PERCEPTUAL in result.warnings
+
+
+def test_words():
+    assert Quality(100, 1, 0, 1).words == IDENTICAL
+    assert Quality(18, 0.8, 0.1, 1).words == SAME  # it drifted
+    assert Quality(18, 0.8, None, 1).words == Quality(31, 0.8, 0.4, 1).words == DIFFERENT
+
+
+def test_a_result_cannot_name_an_image_outside_its_folder(tmp_path):
+    file = tmp_path / "result.json"
+    file.write_bytes((TESTS / "data/format_1/000-torch/result.json").read_bytes())
+    assert Result.load(tmp_path).quality.coverage == "1 prompt"
+    outside = {"image": "../private.png", "reference_image": "reference.png"}
+    edit_json(file, fidelity={"psnr_db": 50, "prompts": [outside]})
+    with pytest.raises(UsageError, match="not a whole result"):
+        Result.load(tmp_path)

@@ -1,30 +1,47 @@
-"""Is it still the same picture?"""
+"""Is it still the same image?"""
 
 from __future__ import annotations
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
+from tinydiffusion.cell import Cell
 from tinydiffusion.errors import CellFailed
 from tinydiffusion.files import publish
+from tinydiffusion.measure.reference import References
 from tinydiffusion.models.stage import Stage, StageCall
 from tinydiffusion.pipeline.loop import Generation
-from tinydiffusion.result import Fidelity
+from tinydiffusion.result import (
+    MAX_PSNR_DB,
+    REFERENCE,
+    Comparison,
+    Fidelity,
+    Figures,
+    PromptFigures,
+)
 
-MAX_PSNR_DB = 100.0
+Pixels = NDArray[np.uint8]  # RGB
+PERCEPTUAL_MEASURE = "flip"
 # Far beyond each precision's rounding: these catch a wrong graph, not a slightly worse one.
 MAX_STAGE_ERROR = {"fp32": 2e-3, "int16": 0.02, "fp16": 0.05, "bf16": 0.25, "int8": 0.6}
-# In lower precisions a trajectory may drift to another good picture, so only fp32 has a floor.
+# In lower precisions a trajectory may drift to another good image, so only fp32 has a floor.
 MIN_FP32_PSNR_DB = 30.0
+NO_PERCEPTUAL = (
+    "There is no perceptual figure, so the verdict rests on PSNR. For one, run "
+    "`pip install flip-evaluator` in the worker's environment."
+)
 
 
 def check_generation(generation: Generation) -> None:
@@ -38,13 +55,21 @@ def check_generation(generation: Generation) -> None:
         raise CellFailed("An image is entirely black. Check the weights, or try precision=fp32.")
 
 
-def psnr_db(image: NDArray[np.uint8], reference: NDArray[np.uint8]) -> float:
+def figures(image: Pixels, reference: Pixels) -> Figures:
+    return {
+        "psnr_db": psnr_db(image, reference),
+        "ssim": ssim(image, reference),
+        "perceptual": perceptual(image, reference),
+    }
+
+
+def psnr_db(image: Pixels, reference: Pixels) -> float:
     error = np.mean((image.astype(np.float64) - reference) ** 2)
     return min(MAX_PSNR_DB, 10 * math.log10(255**2 / error)) if error else MAX_PSNR_DB
 
 
-def ssim(image: NDArray[np.uint8], reference: NDArray[np.uint8]) -> float | None:
-    """Wang et al. (2004), averaged over RGB. None for a picture smaller than the 11x11 window."""
+def ssim(image: Pixels, reference: Pixels) -> float | None:
+    """Wang et al. (2004), averaged over RGB. None for an image smaller than the 11x11 window."""
     if min(image.shape[:2]) < 11:
         return None
 
@@ -60,6 +85,18 @@ def ssim(image: NDArray[np.uint8], reference: NDArray[np.uint8]) -> float | None
     return float(np.mean(luminance * (2 * covariance + 0.03**2) / (variances + 0.03**2)))
 
 
+def perceptual(image: Pixels, reference: Pixels) -> float | None:
+    """The mean of NVIDIA's FLIP error map, from 0 to 1. None if its library is not installed."""
+    if np.array_equal(image, reference):
+        return 0.0
+    if find_spec("flip_evaluator") is None:
+        return None
+    import flip_evaluator
+
+    wanted, found = (np.ascontiguousarray(one, np.float32) / 255 for one in (reference, image))
+    return float(flip_evaluator.evaluate(wanted, found, "LDR", applyMagma=False)[1])
+
+
 def relative_error(output: torch.Tensor, expected: torch.Tensor) -> float | None:
     """None if there is no such number: a NaN, or another shape."""
     if output.shape != expected.shape:
@@ -69,16 +106,11 @@ def relative_error(output: torch.Tensor, expected: torch.Tensor) -> float | None
 
 
 @torch.no_grad()
-def compare(
-    reference: Path,
-    images: Sequence[Image.Image],
-    stages: Mapping[str, Stage],
-    calls: Mapping[str, StageCall],
-    device: str,
-) -> Fidelity:
-    """The worst image of the batch, and each stage alone on the reference's own inputs."""
+def stage_errors(
+    reference: Path, stages: Mapping[str, Stage], calls: Mapping[str, StageCall], device: str
+) -> dict[str, float | None]:
+    """Each stage alone, on the reference's own inputs."""
     expected = load_file(reference)
-    pairs = [(np.asarray(image), expected["images"][i].numpy()) for i, image in enumerate(images)]
     errors = {}
     for name, stage in stages.items():
         if stage.shares:  # the same module in another shape
@@ -88,24 +120,73 @@ def compare(
         if output.shape == stage.output.shape:  # it may carry cached features after its answer
             output = output[:, : wanted.shape[1]]
         errors[name] = relative_error(output, wanted)
-    similarities = [value for pair in pairs if (value := ssim(*pair)) is not None]
-    return {
-        "psnr_db": min((psnr_db(*pair) for pair in pairs), default=None),
-        "ssim": min(similarities, default=None),
-        "relative_error": errors,
-    }
+    return errors
 
 
-def save_reference_picture(reference: Path, file: Path) -> None:
-    if (images := load_file(reference).get("images")) is not None:
-        encoded = io.BytesIO()
-        Image.fromarray(images[0].numpy()).save(encoded, "PNG")
-        publish(file, encoded.getvalue())
+def compare_images(cell: Cell, references: References, folder: Path) -> Fidelity:
+    """Reads the cell's images from its folder, and writes the references' beside them."""
+    found: Fidelity = {**_compare(cell, references.own, folder, "")}
+    if references.own:
+        found["perceptual_measure"] = PERCEPTUAL_MEASURE
+        _save(_batch(references.own[0])[0], folder / REFERENCE)
+    if references.fixed:
+        found["fixed"] = _compare(cell, references.fixed, folder, "fixed-")
+        found["fixed"]["settings"] = cell.config["reference"]
+    return found
 
 
-def check_fidelity(fidelity: Fidelity, precision: str, lossy: bool = False) -> None:
-    limit = MAX_STAGE_ERROR[precision]
+def _compare(cell: Cell, files: Mapping[int, Path], folder: Path, prefix: str) -> Comparison:
+    prompts: list[PromptFigures] = []
+    for run, file in files.items():
+        wanted = dict(enumerate(_batch(file), start=run * cell.batch_size))
+        batch = {n: figures(_read(folder / f"images/{n:03d}.png"), wanted[n]) for n in wanted}
+        shown = max(batch, key=lambda n: _badness(batch[n]))
+        image, reference = f"images/{shown:03d}.png", f"references/{prefix}{shown:03d}.png"
+        _save(wanted[shown], folder / reference)
+        worst = _worst(list(batch.values()))
+        prompts.append(
+            {"prompt": cell.prompt(run), "image": image, "reference_image": reference, **worst}
+        )
+    return {**_worst(prompts), "prompts": prompts}
+
+
+def _badness(found: Figures) -> tuple[float, float]:
+    return found["perceptual"] or 0, -(found["psnr_db"] or 0)
+
+
+def _worst(several: Sequence[Figures]) -> Figures:
+    """A figure that one image lacks is unknown for all: that image may be the worst."""
+    worst = {}
+    for name, pick in (("psnr_db", min), ("ssim", min), ("perceptual", max)):
+        values: list[Any] = [one.get(name) for one in several]
+        worst[name] = None if None in values else pick(values, default=None)
+    return cast(Figures, worst)
+
+
+def _batch(file: Path) -> Pixels:
+    with safe_open(file, "numpy") as tensors:
+        return cast(Pixels, tensors.get_tensor("images"))
+
+
+def _read(file: Path) -> Pixels:
+    with Image.open(file) as image:
+        return np.asarray(image)
+
+
+def _save(pixels: Pixels, file: Path) -> None:
+    encoded = io.BytesIO()
+    Image.fromarray(pixels).save(encoded, "PNG")
+    file.parent.mkdir(exist_ok=True)
+    publish(file, encoded.getvalue())
+
+
+def check_fidelity(
+    fidelity: Fidelity, precision: str, lossy: bool = False, bf16_parts: Collection[str] = ()
+) -> None:
+    """Catches a wrong engine, so it looks only at the cell's own reference."""
+    in_bf16 = {part.partition(".")[0] for part in bf16_parts}
     for stage, error in fidelity["relative_error"].items():
+        limit = max(MAX_STAGE_ERROR[precision], MAX_STAGE_ERROR["bf16"] if stage in in_bf16 else 0)
         if error is None:
             raise CellFailed(f"The {stage} stage gave NaN, infinity or the wrong shape.")
         if not error <= limit:
@@ -120,6 +201,6 @@ def check_fidelity(fidelity: Fidelity, precision: str, lossy: bool = False) -> N
         and not fidelity["psnr_db"] >= MIN_FP32_PSNR_DB
     ):
         raise CellFailed(
-            f"The image is only {fidelity['psnr_db']:.1f} dB from the stock pipeline's, and fp32 "
+            f"An image is only {fidelity['psnr_db']:.1f} dB from the stock pipeline's, and fp32 "
             f"needs {MIN_FP32_PSNR_DB:g}."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import Engine, engine_class, engines_that_run
+from tinydiffusion.engines.base import Engine, engine_class, engine_libraries, engines_that_run
 from tinydiffusion.engines.profiling import write_profile
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import anonymous
@@ -23,9 +23,9 @@ from tinydiffusion.measure.diagnosis import diagnose
 from tinydiffusion.measure.preparation import fill_cache_in_child, gather_or_build, start_torch
 from tinydiffusion.measure.progress import report
 from tinydiffusion.measure.turns import turn
-from tinydiffusion.models.model import Model
+from tinydiffusion.pipeline.opening import AnyModel
 from tinydiffusion.pipeline.parts import timed_stages
-from tinydiffusion.result import REFERENCE, Draft, Result, SetupTimes, now
+from tinydiffusion.result import Draft, Result, SetupTimes, now
 
 if TYPE_CHECKING:
     from tinydiffusion.measure.timing import Measurement
@@ -36,7 +36,7 @@ def run(folder: Path, fill_cache: Callable[[Path], None] = fill_cache_in_child) 
     planned = Cell.load(folder)
     draft: Draft = {
         "config": planned.config,
-        "machine": describe_machine(planned.label),
+        "machine": describe_machine(planned.label, libraries=engine_libraries(planned)),
         "warnings": [],
         "started_at": now(),
     }
@@ -69,20 +69,26 @@ def _measure(
         _describe(model, engine, configure_allocator(cell), draft)
 
         # Load the engine, warm it up, and time the runs.
-        shutil.rmtree(folder / "images", ignore_errors=True)
+        for stale in ("images", "references"):
+            shutil.rmtree(folder / stale, ignore_errors=True)
         measured = timing.measure(cell, engine.device, partial(engine.pipeline, model), folder)
-        draft["warnings"] += map(anonymous, [*engine.warnings, *measured.warnings])
+        heard = [*_weight_warnings(model), *engine.warnings, *measured.warnings]
+        draft["warnings"] += map(anonymous, dict.fromkeys(heard))
         if measured.flagged:
-            draft["warnings"].append("The safety checker blanked a picture: see flagged_images.")
+            draft["warnings"].append("The safety checker blanked an image: see flagged_images.")
 
         # Is it still the same image?
         if expected:
             report(folder, "verifying")
-            stages, calls = timed_stages(model), measured.pipeline.stages
-            found = fidelity.compare(expected, measured.first_images, stages, calls, engine.device)
-            draft["fidelity"] = found
-            fidelity.save_reference_picture(expected, folder / REFERENCE)
-            fidelity.check_fidelity(found, cell.precision, bool(cell.lossy))
+            found = draft["fidelity"] = fidelity.compare_images(cell, expected, folder)
+            found["relative_error"] = fidelity.stage_errors(
+                expected.stages, timed_stages(model), measured.pipeline.stages, engine.device
+            )
+            found["reference_s"] = model.cache.seconds("references")
+            if expected.own and found["perceptual"] is None:
+                draft["warnings"].append(fidelity.NO_PERCEPTUAL)
+            in_bf16 = engine.runtime.get("bf16_parts", ())
+            fidelity.check_fidelity(found, cell.precision, bool(cell.lossy), in_bf16)
 
         # Where did the time go?
         if cell.profile:
@@ -107,18 +113,25 @@ def _resolve(planned: Cell) -> Cell:
         raise Unsupported(f"{error} Engines that run here: {others or 'none'}.") from None
 
 
-def _describe(model: Model, engine: Engine, allocator: dict[str, Any], draft: Draft) -> None:
+def _describe(model: AnyModel, engine: Engine, allocator: dict[str, Any], draft: Draft) -> None:
     """Notes what is about to run, and what a reader should know about the request."""
     cell = model.cell
     draft["config"] = cell.config
-    draft["machine"] = describe_machine(cell.label, engine.device)
+    draft["machine"] = describe_machine(cell.label, engine.device, engine_libraries(cell))
     draft["machine"].update({"threads": cell.threads, "allocator": allocator})
     cut = cut_prompt(model)
     draft["prompt_truncated"] = bool(cut)
     draft["warnings"] += filter(None, [cut, *caveats(model)])
     draft["runtime"] = engine.runtime
     whole = engine.runtime.setdefault("fp32_parts", [])
-    whole += [part for part in model.fp32_parts if part.partition(".")[0] not in whole]
+    if not getattr(engine, "owns_casts", False):
+        whole += [part for part in model.fp32_parts if part.partition(".")[0] not in whole]
+
+
+def _weight_warnings(model: AnyModel) -> list[str]:
+    """With what the makers of cached entries heard, whenever that was."""
+    cached = [entry.info.get("warnings", []) for entry in model.cache.used.values()]
+    return [*model.checkpoint.warnings, *(text for texts in cached for text in texts)]
 
 
 def _setup_times(cache: Cache, measured: Measurement) -> SetupTimes:
