@@ -123,9 +123,9 @@ def _describe(model: AnyModel, engine: Engine, allocator: dict[str, Any], draft:
     draft["prompt_truncated"] = bool(cut)
     draft["warnings"] += filter(None, [cut, *caveats(model)])
     draft["runtime"] = engine.runtime
-    whole = engine.runtime.setdefault("fp32_parts", [])
-    if not getattr(engine, "owns_casts", False):
-        whole += [part for part in model.fp32_parts if part.partition(".")[0] not in whole]
+    engine.runtime.setdefault("fp32_parts", [])
+    if not engine.owns_casts:
+        engine.note_parts("fp32", model.fp32_parts)
 
 
 def _weight_warnings(model: AnyModel) -> list[str]:
