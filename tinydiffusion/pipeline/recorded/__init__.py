@@ -1,0 +1,1 @@
+"""Any diffusers pipeline: its networks' calls become stages, and it keeps its own loop."""

@@ -1,0 +1,228 @@
+"""Where a recorded pipeline's components come from. Describing them needs no torch.
+
+Only classes of diffusers and transformers are ever built, and only safetensors are read.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.errors import CellFailed, Unsupported, first_line
+from tinydiffusion.files import digest, read_json
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.models.architectures import TINY
+from tinydiffusion.models.families import NotReproducible
+from tinydiffusion.models.model import Model
+from tinydiffusion.models.weights import hub
+from tinydiffusion.models.weights.checkpoint import weight_files
+
+CHECKER = "safety_checker"
+_NO_CODE = "Code that comes with a model is never run."
+
+
+class Source(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    def weights(self, network: str) -> str:
+        """The fingerprint of one network."""
+
+    def component(self, network: str) -> dict[str, Any]:
+        """As `architectures.construct` takes it."""
+
+    def network(self, name: str, precision: str, mapped: bool) -> Any: ...
+
+    def pipeline(self, precision: str, mapped: Collection[str] | None) -> Any:
+        """On the CPU. The weights of the `mapped` networks may stay on disk; None is all."""
+
+
+def find_source(cell: Cell, cache: Cache) -> Source:
+    if cell.mask_image:
+        with suppress(NotReproducible):
+            plain = replace(cell, mask_image=None, init_image=None, strength=None)
+            return Listed(Model(plain, cache))
+    for key in ("lora", "vae", "controlnet"):
+        if getattr(cell, key):
+            raise Unsupported(
+                f"This pipeline keeps its own loop and components, so it takes no {key}=. Add "
+                "that in diffusers, and give the folder that save_pretrained() writes."
+            )
+    if not cell.t5:
+        raise Unsupported("t5=false applies only to SD3's text-to-image pipeline. Leave it out.")
+    return Folder(_find_folder(cell, cache), cache, cell.safety_checker)
+
+
+def _find_folder(cell: Cell, cache: Cache) -> Path:
+    if cell.weights == "random":
+        from tinydiffusion.models.presets import random_folder
+
+        return random_folder(cell.model, cache)
+    name = cell.hub_id if cell.weights == "pretrained" else cell.weights
+    if name is None:
+        return TINY
+    if Path(name).is_file():
+        raise Unsupported(
+            "This file's pipeline keeps its own loop, so it must be a diffusers folder. Load it "
+            "with from_single_file(), and give the folder that save_pretrained() writes."
+        )
+    if Path(name).is_absolute():
+        return Path(name)
+    download = hub.pipeline(name, cache, without=[] if cell.safety_checker else [CHECKER])
+    Folder(download.folder, cache, cell.safety_checker)  # refuses before gigabytes are fetched
+    download.finish()
+    return download.folder
+
+
+class Listed:
+    """A listed family's checkpoint and add-ons, for a task that our loop does not have."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @property
+    def fingerprint(self) -> str:
+        return self.model.fingerprint
+
+    def weights(self, network: str) -> str:
+        return self.model.cache.fingerprint(self.model.checkpoint.files(network))
+
+    def component(self, network: str) -> dict[str, Any]:
+        return self.model.checkpoint.component(network)
+
+    def network(self, name: str, precision: str, mapped: bool) -> Any:
+        return self.model.network(name, precision, mapped)
+
+    def pipeline(self, precision: str, mapped: Collection[str] | None) -> Any:
+        from tinydiffusion.pipeline.stock import stock_pipeline
+
+        return stock_pipeline(self.model.at(precision=precision), "cpu")
+
+
+class Folder:
+    """What a pipeline's `save_pretrained` wrote."""
+
+    def __init__(self, path: Path, cache: Cache, with_checker: bool) -> None:
+        self.path, self.cache = path, cache
+        self.index: dict[str, Any] = read_json(path / "model_index.json")
+        if not isinstance(self.index.get("_class_name"), str):
+            raise Unsupported(f"{path} names no pipeline class of diffusers. {_NO_CODE}")
+        self.classes: dict[str, list[str]] = {
+            name: value
+            for name, value in self.index.items()
+            if not name.startswith("_") and _names_a_class(value)
+        }
+        if not with_checker:
+            self.classes.pop(CHECKER, None)
+        for name, (library, cls) in self.classes.items():
+            if not name.isidentifier():
+                raise CellFailed(f"{path} lists a component '{name}'. Save the pipeline again.")
+            if (self._folder(name) / f"{library}.py").exists():
+                raise Unsupported(f"The {name} is a {cls} from {library}.py. {_NO_CODE}")
+
+    @property
+    def fingerprint(self) -> str:
+        parts = {}
+        for name in self.classes:
+            folder = self._folder(name)
+            small = [f for kind in ("json", "txt", "model", "jinja") for f in folder.glob(f"*.{kind}")]
+            large = weight_files(folder) if any(folder.glob("*.safetensors")) else []
+            parts[name] = self.cache.fingerprint([*small, *large])
+        return digest([self.index, parts])
+
+    def weights(self, network: str) -> str:
+        folder = self._folder(network)
+        content = self.cache.fingerprint([folder / "config.json", *weight_files(folder)])
+        return digest([self.classes[network], content])
+
+    def component(self, network: str) -> dict[str, Any]:
+        config = read_json(self._folder(network) / "config.json")
+        return {"class": self.classes[network][1], "config": config}
+
+    def network(self, name: str, precision: str, mapped: bool) -> Any:
+        from tinydiffusion.models.weights import networks
+
+        folder = self._folder(name)
+        files = weight_files(folder)
+        # Mapping goes by names alone, and some classes rename or tie weights as they load.
+        if mapped and self.classes[name][0] in ("diffusers", "transformers"):
+            with suppress(CellFailed):
+                return networks.load(self.component(name), folder, precision, mapped=True)
+        network, report = self._load(
+            name,
+            torch_dtype=networks.DTYPES[precision],
+            use_safetensors=True,
+            variant="fp16" if ".fp16" in files[0].name else None,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):  # the libraries fill them with noise
+            raise CellFailed(f"{folder} lacks {len(missing)} weights, such as {missing[0]}.")
+        return network.eval().requires_grad_(False)
+
+    def pipeline(self, precision: str, mapped: Collection[str] | None) -> Any:
+        import diffusers
+        import torch
+
+        cls = getattr(diffusers, self.index["_class_name"], None)
+        if not (isinstance(cls, type) and issubclass(cls, diffusers.DiffusionPipeline)):
+            raise Unsupported(
+                f"diffusers {diffusers.__version__} has no pipeline {self.index['_class_name']}. "
+                f"{_NO_CODE} A newer diffusers may have it."
+            )
+        parts: dict[str, Any] = {}
+        for name, parameter in list(inspect.signature(cls.__init__).parameters.items())[1:]:
+            if name in self.classes and issubclass(self._class(name), torch.nn.Module):
+                parts[name] = self.network(name, precision, mapped is None or name in mapped)
+            elif name in self.classes:
+                parts[name] = self._load(name)
+            elif name == "requires_safety_checker":
+                parts[name] = False
+            elif name in self.index and name != CHECKER and self.index[name] != [None, None]:
+                parts[name] = self.index[name]
+            elif parameter.default is parameter.empty:
+                parts[name] = None
+        return cls(**parts)
+
+    def _folder(self, name: str) -> Path:
+        """The oldest repositories keep every file beside the index."""
+        return self.path / name if (self.path / name).is_dir() else self.path
+
+    def _class(self, name: str) -> Any:
+        library, cls = self.classes[name]
+        own = library in ("diffusers", "transformers")
+        with suppress(ImportError, AttributeError):
+            module = importlib.import_module(library if own else f"diffusers.pipelines.{library}")
+            found = getattr(module, cls.replace("FeatureExtractor", "ImageProcessor"))
+            if isinstance(found, type) and hasattr(found, "from_pretrained"):
+                return found
+        raise Unsupported(
+            f"The {name} is a {library}.{cls}, which neither diffusers nor transformers has here. "
+            f"{_NO_CODE}"
+        )
+
+    def _load(self, name: str, **options: Any) -> Any:
+        from tinydiffusion.models.weights import library
+
+        cls, folder = self._class(name), self._folder(name)
+        if cls.__name__.startswith("Auto") and self.classes[name][0] == "transformers":
+            options["trust_remote_code"] = False  # or it would ask
+        try:
+            with library.loading():
+                return cls.from_pretrained(folder, local_files_only=True, **options)
+        except MemoryError:
+            raise
+        except Exception as error:  # each library and file format has its own
+            raise CellFailed(
+                f"Cannot load the {name} of {self.path}: {first_line(error)} Download or save it "
+                "again."
+            ) from error
+
+
+def _names_a_class(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(v, str) for v in value)
