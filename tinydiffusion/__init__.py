@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tinydiffusion.version import __version__
 
 if TYPE_CHECKING:
-    from tinydiffusion.api import benchmark, load
+    from tinydiffusion.api import accelerate, benchmark, load, restore
     from tinydiffusion.api.loaded import LoadedPipeline
     from tinydiffusion.errors import CellFailed, Unsupported, UsageError
     from tinydiffusion.result import Result
@@ -19,10 +19,13 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "__version__",
+    "accelerate",
     "benchmark",
     "load",
+    "restore",
 ]
-_HOMES = {"benchmark": "api", "load": "api", "LoadedPipeline": "api.loaded", "Result": "result"}
+_HOMES = dict.fromkeys(("accelerate", "benchmark", "load", "restore"), "api")
+_HOMES |= {"LoadedPipeline": "api.loaded", "Result": "result"}
 
 # Each library reads its switch on import, so this cannot wait for a function call.
 for _name, _value in {

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from tinydiffusion.errors import UsageError
 from tinydiffusion.result import Result
 
 if TYPE_CHECKING:
     from tinydiffusion.api.loaded import LoadedPipeline
+
+Pipe = TypeVar("Pipe")
 
 
 def benchmark(*overrides: str, quiet: bool = False, **settings: Any) -> list[Result]:
@@ -42,3 +45,39 @@ def load(config: str | os.PathLike[str] | None = None, **settings: Any) -> Loade
 
     with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
         return LoadedPipeline(plan.cells[0])
+
+
+def accelerate(
+    pipe: Pipe,
+    config: str | os.PathLike[str] | None = None,
+    *,
+    max_shapes: int = 4,
+    offload_weights: bool = False,
+    **settings: Any,
+) -> Pipe:
+    """Runs the networks of your own diffusers pipeline on an engine, in place, and returns it.
+
+    The engine comes from a file that `tune` wrote, from config keys, or from both. Each network is
+    built at its first call in each shape, and keeps its `max_shapes` most recent ones loaded. With
+    `offload_weights`, the original weights then move to a file in the cache. `restore` undoes it.
+    """
+    from tinydiffusion.api.accelerated import accelerate_pipeline, engine_words
+    from tinydiffusion.api.served import LOCK
+    from tinydiffusion.config.plan import planned
+
+    if config is None and "engine" not in settings:
+        raise UsageError(
+            "Give accelerate() the file that tune wrote, or an engine: engine='fused'."
+        )
+    with LOCK, planned(engine_words(config, settings)) as plan:
+        cell = plan.cells[0]
+    accelerate_pipeline(pipe, cell, max_shapes, offload_weights)
+    return pipe
+
+
+def restore(pipe: Pipe) -> Pipe:
+    """Undoes `accelerate`, and returns the pipeline. Any other pipeline is left as it is."""
+    from tinydiffusion.api.accelerated import restore_pipeline
+
+    restore_pipeline(pipe)
+    return pipe

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from tinydiffusion.models.families import FLUX
-from tinydiffusion.models.model import Model
 from tinydiffusion.pipeline.images import control_picture
+from tinydiffusion.pipeline.opening import AnyModel
+from tinydiffusion.pipeline.recorded.model import RecordedModel
 
 
-def cut_prompt(model: Model) -> str | None:
-    """FLUX reads a prompt through T5; the others are cut where their CLIP is."""
-    name = "t5" if model.family is FLUX else next(iter(model.encoders))
+def cut_prompt(model: AnyModel) -> str | None:
+    if isinstance(model, RecordedModel):
+        cut = model.recording["cut"]
+        return f"A prompt of {cut[0]} tokens was cut to {cut[1]}." if cut else None
+    name = model.prompt_encoder
     tokens = model.encoders[name].tokens
     texts = {text for p in model.cell.prompts[: model.cell.runs] for text in model.texts(p)}
     longest, special = max(map(tokens.count, texts)), tokens.length - tokens.room
@@ -20,9 +22,14 @@ def cut_prompt(model: Model) -> str | None:
     return f"A prompt of {longest + special} tokens was cut to {room + special}.{hint}"
 
 
-def caveats(model: Model) -> list[str]:
+def caveats(model: AnyModel) -> list[str]:
     cell, found = model.cell, []
-    if cell.negative_prompt and not model.guided:
+    guided = cell.guidance > 1 if isinstance(model, RecordedModel) else model.guided
+    if isinstance(model, RecordedModel):
+        for name, key in (("prompt", "prompt"), ("guidance_scale", "guidance")):
+            if name not in model.recording["parameters"]:
+                found.append(f"A {model.recording['class']} takes no {key}, so that has no effect.")
+    if cell.negative_prompt and not guided:
         found.append("The negative prompt has no effect, since nothing is guided away from it.")
     if cell.verify and model.checkpoint.is_onnx:
         found.append("Fidelity is not measured: the stock pipeline cannot run ONNX weights.")

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import traceback
 from contextlib import suppress
 
+from tinydiffusion.engines.recorded import is_out_of_memory
 from tinydiffusion.errors import CellFailed, Unsupported, UsageError, explain_os_error, first_line
+from tinydiffusion.errors import Transient as Transient
 from tinydiffusion.result import Status
-
-
-class Transient(CellFailed):
-    """Nothing about the cell itself was wrong."""
 
 
 def diagnose(error: Exception) -> tuple[Status, str, bool]:
@@ -25,8 +22,6 @@ def diagnose(error: Exception) -> tuple[Status, str, bool]:
     with suppress(OSError):
         traceback.print_exception(error)  # into the cell's log
     cause = f"{type(error).__name__}: {first_line(error)}"
-    if re.search(
-        r"MemoryError|out of memory|(can't|cannot|failed to) allocate|bad_alloc", cause, re.I
-    ):
+    if is_out_of_memory(error):
         cause = f"Out of memory: try a smaller size or batch, or memory=low. ({cause[:200]})"
     return "failed", cause, False

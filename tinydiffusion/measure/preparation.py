@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine, engine_class
-from tinydiffusion.errors import CellFailed, Unsupported
+from tinydiffusion.engines.recorded import engine_for
+from tinydiffusion.errors import CellFailed, Transient, Unsupported
 from tinydiffusion.files import read_json, write_json
 from tinydiffusion.host.cache import Cache, NotCached
 from tinydiffusion.measure.capacity import check_capacity
-from tinydiffusion.measure.diagnosis import Transient, diagnose
+from tinydiffusion.measure.diagnosis import diagnose
 from tinydiffusion.measure.progress import FETCHING, WAITING, report
 from tinydiffusion.measure.reference import reference
 from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
 from tinydiffusion.measure.turns import turn
-from tinydiffusion.models.model import Model
+from tinydiffusion.pipeline.opening import AnyModel, open_model
 from tinydiffusion.result import Draft
 
 PREPARED = ".prepared"  # the child's answer
@@ -36,7 +37,7 @@ _BUILDING = {
 
 
 class Ready(NamedTuple):
-    model: Model
+    model: AnyModel
     engine: Engine
     reference: Path | None
 
@@ -48,15 +49,16 @@ def prepare(folder: Path, export_to: Path | None = None) -> None:
     cache.on_wait = lambda name: report(folder, f"{WAITING} for {name}" if name else "preparing")
     answer: dict[str, Any] = {}
     try:
-        cls = engine_class(planned.engine_class)
-        cell = cls.resolve(planned, exporting=export_to is not None)
+        cell = engine_class(planned.engine_class).resolve(planned, exporting=export_to is not None)
         if export_to:
             check_capacity(replace(cell, provider="cpu", verify=False, batch_size=1))
             import_networks()
-            model = Model(cell, cache)
+            model = open_model(cell, cache)
+            engine = engine_for(model)
             with turn(cell, folder):
-                cls(model.cell, cache).export(model, export_to)
+                engine.export(model, export_to)
             answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
+            answer |= {"runtime": engine.runtime, "warnings": engine.warnings}
         else:
             start_torch(cell)
             gather(cell, cache)
@@ -66,8 +68,8 @@ def prepare(folder: Path, export_to: Path | None = None) -> None:
 
 
 def gather(cell: Cell, cache: Cache) -> Ready:
-    model = Model(cell, cache)
-    engine = engine_class(cell.engine_class)(model.cell, cache)
+    model = open_model(cell, cache)
+    engine = engine_for(model)
     # The reference comes first: an engine's build may hold on to memory or change settings.
     verifiable = cell.verify and not model.checkpoint.is_onnx
     expected = reference(model, engine.device, cache) if verifiable else None
@@ -96,8 +98,9 @@ def start_torch(cell: Cell) -> None:
         torch.zeros(1, device=device)
     if cell.threads:
         torch.set_num_threads(cell.threads)
-    # By default cuDNN rounds fp32 to TF32, which is not the precision that was asked for.
-    torch.backends.cudnn.allow_tf32 = False
+    # By default cuDNN rounds fp32 to TF32, which is not what an fp32 cell asks for. In any other
+    # cell the few fp32 parts keep torch's default, as they do for diffusers' users.
+    torch.backends.cudnn.allow_tf32 = cell.precision != "fp32"
 
 
 def gather_or_build(

@@ -140,7 +140,9 @@ def float_type(network: nn.Module) -> torch.dtype:
     return next((p.dtype for p in network.parameters() if p.is_floating_point()), torch.float32)
 
 
-def _describe(value: Any, name: str, found: list[tuple[str, Tensor]], constants: bool = True) -> Form:
+def _describe(
+    value: Any, name: str, found: list[tuple[str, Tensor]], constants: bool = True
+) -> Form:
     """Without `constants`, a number cannot be frozen: in an output it depends on the inputs."""
 
     def inner(part: Any, label: object) -> Form:
@@ -180,7 +182,7 @@ def _fill(form: Form, tensors: Iterator[Tensor], dtype: torch.dtype, exact: torc
     if "list" in form:
         return [_fill(part, tensors, dtype, exact) for part in form["list"]]
     if "tuple" in form:
-        return tuple([_fill(part, tensors, dtype, exact) for part in form["tuple"]])  # noqa: C409
+        return tuple([_fill(part, tensors, dtype, exact) for part in form["tuple"]])
     fields = {key: _fill(part, tensors, dtype, exact) for key, part in form["fields"]}
     if form["object"] is None:
         return fields

@@ -33,6 +33,7 @@ class RecordedModel:
 
     def __init__(self, cell: Cell, cache: Cache, source: Source | None = None) -> None:
         _check_request(cell)
+        cache.use_for(cell.model, cell.engine)
         self.cache, self.source = cache, source or find_source(cell, cache)
         if isinstance(self.source, Listed) and cell.native_size:
             own = self.source.model.cell
@@ -46,7 +47,9 @@ class RecordedModel:
         self.calls_per_image: dict[str, int] = self.recording["counts"]
         if "unet" not in self.calls:
             reasons = [f" Its {name}: {why}." for name, why in self.recording["in_torch"].items()]
-            raise Unsupported(f"This pipeline has no denoiser that can be a stage.{''.join(reasons)}")
+            raise Unsupported(
+                f"This pipeline has no denoiser that can be a stage.{''.join(reasons)}"
+            )
         self._describe_stages()
 
     def at(self, **changes: Any) -> RecordedModel:
@@ -119,7 +122,9 @@ class RecordedModel:
         owners: dict[str, str] = {}
         for name, call in self.calls.items():
             network = call["network"]
-            use = digest([network, call["method"], call["signature"]["form"], call["answer"]["form"]])
+            use = digest(
+                [network, call["method"], call["signature"]["form"], call["answer"]["form"]]
+            )
             owner = owners.setdefault(use, name)
             wide = precision == "fp16" and network in self.recording["overflow"]
             self.stages[name] = make_stage(
@@ -176,7 +181,9 @@ def _check_request(cell: Cell) -> None:
     for name in _OWN_LOOP:
         if getattr(cell, name) != DEFAULTS[name]:
             key = "scheduler.accelerated" if name == "accelerated" else name
-            raise Unsupported(f"This pipeline keeps its own loop, which has no {key}. Leave it out.")
+            raise Unsupported(
+                f"This pipeline keeps its own loop, which has no {key}. Leave it out."
+            )
     if cell.precision == "int8":
         raise Unsupported(
             "precision=int8 is calibrated in our own loop, and this pipeline keeps its own. Use "

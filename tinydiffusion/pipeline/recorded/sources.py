@@ -131,7 +131,9 @@ class Folder:
         parts = {}
         for name in self.classes:
             folder = self._folder(name)
-            small = [f for kind in ("json", "txt", "model", "jinja") for f in folder.glob(f"*.{kind}")]
+            small = [
+                f for kind in ("json", "txt", "model", "jinja") for f in folder.glob(f"*.{kind}")
+            ]
             large = weight_files(folder) if any(folder.glob("*.safetensors")) else []
             parts[name] = self.cache.fingerprint([*small, *large])
         return digest([self.index, parts])

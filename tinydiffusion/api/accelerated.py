@@ -1,0 +1,214 @@
+"""Changes a user's own diffusers pipeline in place, so that its networks run on an engine."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+
+from tinydiffusion.api.served import LOCK, PRECISIONS, Served, Setting
+from tinydiffusion.cell import DEFAULTS, Cell
+from tinydiffusion.config.config_file import read_config, to_words
+from tinydiffusion.config.settings import cache_folder
+from tinydiffusion.engines.base import StageEngine, engine_class
+from tinydiffusion.engines.recorded import check_options
+from tinydiffusion.engines.stock import Stock
+from tinydiffusion.errors import Unsupported, UsageError
+from tinydiffusion.host.allocator import configure_allocator
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.measure.preparation import start_torch
+from tinydiffusion.pipeline.recorded import live, request
+from tinydiffusion.pipeline.recorded.calls import float_type
+from tinydiffusion.pipeline.recorded.model import RecordedModel
+from tinydiffusion.pipeline.recorded.networks import networks_of, overflows_fp16
+from tinydiffusion.pipeline.recorded.stages import role_of
+from tinydiffusion.pipeline.step_cache import first_block_cache
+
+MAX_SHAPES = 4
+# The keys that say how to run. All others describe a request, which is the call's to make.
+KEYS = ("engine", "provider", "precision", "threads", "memory", "verify", "cache_dir", "step_cache")
+_OWN_LOOP = {"deep_cache": "1", "guidance_until": "1", "accelerated": "False"}
+OWN_LOOP_KEYS = ("deep_cache", "guidance_until", "scheduler.accelerated")
+
+
+def engine_words(config: str | os.PathLike[str] | None, settings: dict[str, Any]) -> list[str]:
+    """The overrides that say how to run. The file's others record what was measured."""
+
+    def is_taken(key: str) -> bool:
+        return key.lstrip("+").partition(".")[0] in KEYS or key in OWN_LOOP_KEYS
+
+    for key in settings:
+        if not is_taken(key):
+            raise UsageError(
+                f"accelerate() has no {key}: the pipeline and its call say what is drawn. It "
+                f"takes {', '.join(KEYS)} and the engine's own keys."
+            )
+    stored = read_config(Path(config)) if config else []
+    if "engine" in settings:  # another engine has other keys
+        stored = [word for word in stored if not word.startswith("engine.")]
+    return [word for word in stored if is_taken(word.partition("=")[0])] + to_words(settings)
+
+
+def accelerate_pipeline(
+    pipe: Any, cell: Cell, max_shapes: int, offload_weights: bool, defaults: Any = None
+) -> Any:
+    """`defaults` are arguments for the calls that leave them out."""
+    if not isinstance(pipe, DiffusionPipeline):
+        raise UsageError(f"accelerate() takes a diffusers pipeline, not a {type(pipe).__name__}.")
+    if type(max_shapes) is not int or max_shapes < 1:
+        raise UsageError(f"max_shapes={max_shapes} must be a whole number from 1.")
+    with LOCK:
+        setting = Setting(_resolve(pipe, cell), max_shapes, offload_weights)
+        for name, network in networks_of(pipe).items():
+            live.check_plain(name, network)
+        start_torch(setting.cell)
+        configure_allocator(setting.cell)
+        restore_pipeline(pipe)
+        Acceleration(pipe, setting, defaults or {})
+    return pipe
+
+
+def restore_pipeline(pipe: Any) -> Any:
+    with LOCK:
+        if acceleration := getattr(type(pipe), "_acceleration", None):
+            acceleration.undo(pipe)
+    return pipe
+
+
+def load_recorded(model: RecordedModel) -> Any:
+    """The cell's diffusers pipeline, accelerated. What a call leaves out has the cell's value."""
+    cell, cls = model.cell, engine_class(model.cell.engine_class)
+    own = model.precision if issubclass(cls, Stock) or cell.step_cache else "fp32"
+    pipe = model.pipeline(own).to(cls.providers[cell.provider])
+    offload = cell.engine not in ("torch", "diffusers") and not cell.step_cache
+    return accelerate_pipeline(pipe, cell, MAX_SHAPES, offload, request.arguments(pipe, cell))
+
+
+class Acceleration:
+    """Gives the pipeline a class of its own, since that is where Python looks for `__call__`."""
+
+    def __init__(self, pipe: Any, setting: Setting, defaults: dict[str, Any]) -> None:
+        self.setting, self.stock_class = setting, type(pipe)
+        self.cache = Cache(cache_folder(setting.cell.cache_dir), may_build=True)
+        self.cache.use_for(type(pipe).__name__, setting.cell.engine)
+        self.served: list[Served] = []
+        self.upcasting: list[Any] = []  # VAEs whose `force_upcast` was taken over
+        stock, names = self.stock_class.__call__, list(request.parameters(pipe))
+
+        @functools.wraps(stock)
+        def call(caller: Any, /, *args: Any, **kwargs: Any) -> Any:
+            left_out = {k: v for k, v in defaults.items() if k not in names[: len(args)]}
+            with LOCK, self._calling(caller, [*args, *kwargs.values()]):
+                return stock(caller, *args, **left_out | kwargs)
+
+        self._attach(pipe)
+        members = {"__call__": call, "__module__": self.stock_class.__module__}
+        cls = type(
+            self.stock_class.__name__, (self.stock_class,), members | {"_acceleration": self}
+        )
+        object.__setattr__(pipe, "__class__", cls)
+
+    def undo(self, pipe: Any) -> None:
+        self._detach(keep=())
+        for vae in self.upcasting:
+            vae.register_to_config(force_upcast=True)
+        object.__setattr__(pipe, "__class__", self.stock_class)
+
+    @contextmanager
+    def _calling(self, pipe: Any, arguments: list[Any]) -> Iterator[None]:
+        self._attach(pipe)  # a component may have been swapped
+        served = [one for one in map(Served.of, networks_of(pipe).values()) if one]
+        for one in served:  # only a callback can change weights in the middle of a call
+            one.once, one.checked = not any(map(callable, arguments)), False
+        try:
+            with ExitStack() as stack:
+                for network in self._cached_denoisers(pipe):
+                    stack.enter_context(first_block_cache(network, self.setting.cell.step_cache))
+                yield
+        finally:
+            for one in served:
+                one.once = False
+
+    def _attach(self, pipe: Any) -> None:
+        cell, networks = self.setting.cell, networks_of(pipe)
+        self._detach(keep=networks.values())
+        if not issubclass(engine_class(cell.engine_class), StageEngine):
+            return
+        for name, network in networks.items():
+            other = Served.of(network)
+            if other and _how(other.setting.cell) != _how(cell):
+                raise UsageError(
+                    f"The {name} is shared with a pipeline that is accelerated in another way. "
+                    "Give both the same settings, or call tinydiffusion.restore() on that one."
+                )
+        for name, network in networks.items():
+            if Served.of(network) or network in self._cached_denoisers(pipe):
+                continue
+            wide = cell.precision == "fp16" and overflows_fp16(pipe, network)
+            if wide and getattr(network.config, "force_upcast", False):
+                # The pipeline would cast its weights to fp32 and back for every image.
+                network.register_to_config(force_upcast=False)
+                self.upcasting.append(network)
+            self.served.append(Served(name, network, self.setting, self.cache, wide))
+
+    def _detach(self, keep: Collection[Any]) -> None:
+        for one in [one for one in self.served if one.network not in keep]:
+            one.detach()
+            self.served.remove(one)
+
+    def _cached_denoisers(self, pipe: Any) -> list[Any]:
+        """diffusers' step cache is made of hooks, so these stay the user's own modules."""
+        if not self.setting.cell.step_cache:
+            return []
+        return [
+            net for name, net in networks_of(pipe).items() if role_of(name, "forward") == "unet"
+        ]
+
+
+def _how(cell: Cell) -> list[Any]:
+    return [cell.options, *(getattr(cell, name) for name in KEYS)]
+
+
+def _resolve(pipe: Any, cell: Cell) -> Cell:
+    """`auto` is where the pipeline is, and the precision that it has."""
+    cls = engine_class(cell.engine_class)
+    for name, key in zip(_OWN_LOOP, OWN_LOOP_KEYS, strict=True):
+        if getattr(cell, name) != DEFAULTS[name]:
+            raise UsageError(
+                f"{key} needs our own loop, and accelerate() keeps the pipeline's. Add "
+                f"**{{'{key}': {_OWN_LOOP[name]}}} to run without it, or use tinydiffusion.load()."
+            )
+    if cell.python or not issubclass(cls, StageEngine | Stock) or cell.precision == "int8":
+        raise Unsupported(
+            "accelerate() has no engine=optimum, engine.python or precision=int8. Use "
+            "engine='fused', precision='int16'."
+        )
+    networks = networks_of(pipe)
+    denoisers = (net for name, net in networks.items() if role_of(name, "forward") == "unet")
+    denoiser = next(denoisers, None)
+    if denoiser is None or float_type(denoiser) not in PRECISIONS:
+        raise Unsupported("accelerate() needs a pipeline with a denoiser in fp32, fp16 or bf16.")
+    own, device = PRECISIONS[float_type(denoiser)], next(denoiser.parameters()).device
+    if device.index:
+        raise Unsupported(f"Engines use the first GPU. For {device}, set CUDA_VISIBLE_DEVICES.")
+    place = "rocm" if device.type == "cuda" and torch.version.hip else device.type
+    if cell.provider == "auto" and place in cls.providers:
+        cell = replace(cell, provider=place)
+    cell = cls.resolve(replace(cell, precision=own) if cell.precision == "auto" else cell)
+    check_options(cell)
+    untouched = issubclass(cls, Stock) or cell.step_cache
+    if untouched and (cell.precision, cell.provider) != (own, place):
+        raise UsageError(
+            f"This setting runs the pipeline's own denoiser, which is {own} on {place}. Move it "
+            f"to {cell.precision} on {cell.provider} with pipe.to()."
+        )
+    if issubclass(cls, Stock) and cell.options["attention"] != "sdpa":
+        raise UsageError("engine=diffusers leaves the networks as they are. Use engine=torch.")
+    return cell
