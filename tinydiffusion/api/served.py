@@ -153,7 +153,7 @@ class Served:
         return loaded
 
     def _load(self, entry: Entry, call: Call, args: Any, kwargs: dict[str, Any]) -> Loaded | None:
-        """The first time ever, the stock network shows what it returns, and the engine is checked."""
+        """The first time, the stock network shows what it returns, and the engine is checked."""
         cell, weights = self.setting.cell, digest([self.content, self.settings])
         scale = live.lora_scale(kwargs)
         checked: list[Loaded] = []

@@ -60,7 +60,7 @@ def prepare(folder: Path, export_to: Path | None = None) -> None:
             answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
             answer |= {"runtime": engine.runtime, "warnings": engine.warnings}
         else:
-            start_torch(cell)
+            start_torch(replace(cell, precision="fp32"))  # the reference is made here
             gather(cell, cache)
     except Exception as error:
         answer["status"], answer["error"], answer["transient"] = diagnose(error)
@@ -98,9 +98,9 @@ def start_torch(cell: Cell) -> None:
         torch.zeros(1, device=device)
     if cell.threads:
         torch.set_num_threads(cell.threads)
-    # By default cuDNN rounds fp32 to TF32, which is not what an fp32 cell asks for. In any other
-    # cell the few fp32 parts keep torch's default, as they do for diffusers' users.
-    torch.backends.cudnn.allow_tf32 = cell.precision != "fp32"
+    # By default cuDNN rounds fp32 to TF32, which is not what an fp32 cell asks for. In fp16 or
+    # bf16 the few fp32 parts keep torch's default, as they do for diffusers' users.
+    torch.backends.cudnn.allow_tf32 = cell.precision in ("fp16", "bf16")
 
 
 def gather_or_build(
