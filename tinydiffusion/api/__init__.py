@@ -44,6 +44,7 @@ def load(config: str | os.PathLike[str] | None = None, **settings: Any) -> Loade
     from tinydiffusion.config.plan import planned
 
     with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
+        plan.refuse_hydra("load")
         return LoadedPipeline(plan.cells[0])
 
 
@@ -62,14 +63,13 @@ def accelerate(
     `offload_weights`, the original weights then move to a file in the cache. `restore` undoes it.
     """
     from tinydiffusion.api.accelerated import accelerate_pipeline, engine_words
-    from tinydiffusion.api.served import LOCK
     from tinydiffusion.config.plan import planned
 
     if config is None and "engine" not in settings:
         raise UsageError(
             "Give accelerate() the file that tune wrote, or an engine: engine='fused'."
         )
-    with LOCK, planned(engine_words(config, settings)) as plan:
+    with planned(engine_words(config, settings)) as plan:
         cell = plan.cells[0]
     accelerate_pipeline(pipe, cell, max_shapes, offload_weights)
     return pipe

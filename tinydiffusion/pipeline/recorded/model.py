@@ -145,8 +145,7 @@ class RecordedModel:
         return module
 
     def _prompts(self, cell: Cell) -> list[str]:
-        used = max(cell.runs, cell.verify_prompts if cell.verify else 1)
-        return list(dict.fromkeys(cell.prompts[:used]))
+        return list(dict.fromkeys(cell.prompts[: cell.runs]))
 
     def _recording(self) -> dict[str, Any]:
         key = {

@@ -21,6 +21,7 @@ from tinydiffusion.pipeline.recorded.model import RecordedModel
 from tinydiffusion.pipeline.recorded.networks import Entry, Handler, intercepted, networks_of
 from tinydiffusion.pipeline.step_cache import first_block_cache
 from tinydiffusion.pipeline.stock import around
+from tinydiffusion.pipeline.stock_reference import reference_networks
 from tinydiffusion.pipeline.timer import Timer, Untimed
 
 _SPANS = {"unet": "network", "controlnet": "controlnet_call"}
@@ -73,11 +74,13 @@ def stock_tensors(model: RecordedModel, device: str) -> dict[str, Tensor]:
         tensors[f"{name}.output"] = packed.cpu().contiguous().clone()
         return output
 
-    pipeline = _clocked(model, model.pipeline("fp32").to(device), {}, keep)
-    images = pipeline.generate(model.cell.prompt(0), Untimed()).images
-    for prompt in model.prompts[1:]:  # a stage may serve only a later prompt
-        if not all(seen[name] or stage.shares for name, stage in model.stages.items()):
-            pipeline.generate(prompt, Untimed())
+    pipe = model.pipeline("fp32")
+    with reference_networks(list(networks_of(pipe).values()), device):
+        pipeline = _clocked(model, pipe, {}, keep)
+        images = pipeline.generate(model.cell.prompt(0), Untimed()).images
+        for prompt in model.prompts[1:]:  # a stage may serve only a later prompt
+            if not all(seen[name] or stage.shares for name, stage in model.stages.items()):
+                pipeline.generate(prompt, Untimed())
     return tensors | {"images": torch.from_numpy(np.stack([np.asarray(one) for one in images]))}
 
 

@@ -20,8 +20,9 @@ from tinydiffusion.host.cache import Cache
 from tinydiffusion.models.architectures import TINY
 from tinydiffusion.models.families import NotReproducible
 from tinydiffusion.models.model import Model
+from tinydiffusion.models.presets import random_folder
 from tinydiffusion.models.weights import hub
-from tinydiffusion.models.weights.checkpoint import weight_files
+from tinydiffusion.models.weights.layout import variant_of, weight_files
 
 CHECKER = "safety_checker"
 _NO_CODE = "Code that comes with a model is never run."
@@ -61,8 +62,6 @@ def find_source(cell: Cell, cache: Cache) -> Source:
 
 def _find_folder(cell: Cell, cache: Cache) -> Path:
     if cell.weights == "random":
-        from tinydiffusion.models.presets import random_folder
-
         return random_folder(cell.model, cache)
     name = cell.hub_id if cell.weights == "pretrained" else cell.weights
     if name is None:
@@ -76,8 +75,7 @@ def _find_folder(cell: Cell, cache: Cache) -> Path:
         return Path(name)
     download = hub.pipeline(name, cache, without=[] if cell.safety_checker else [CHECKER])
     Folder(download.folder, cache, cell.safety_checker)  # refuses before gigabytes are fetched
-    download.finish()
-    return download.folder
+    return download.finish()
 
 
 class Listed:
@@ -148,19 +146,22 @@ class Folder:
         return {"class": self.classes[network][1], "config": config}
 
     def network(self, name: str, precision: str, mapped: bool) -> Any:
-        from tinydiffusion.models.weights import networks
+        from tinydiffusion.models.weights import library, networks
 
         folder = self._folder(name)
-        files = weight_files(folder)
-        # Mapping goes by names alone, and some classes rename or tie weights as they load.
-        if mapped and self.classes[name][0] in ("diffusers", "transformers"):
-            with suppress(CellFailed):
-                return networks.load(self.component(name), folder, precision, mapped=True)
-        network, report = self._load(
+        weight_files(folder)  # refuses pickles
+        if self.classes[name][0] in ("diffusers", "transformers"):
+            if mapped:
+                # Mapping goes by names alone, and some classes rename or tie weights as they load.
+                with suppress(CellFailed):
+                    return networks.load(self.component(name), folder, precision, mapped=True)
+            with library.loading():
+                return library.load_network(self.component(name), folder, precision)
+        network, report = self._load(  # a class that comes with its pipeline
             name,
             torch_dtype=networks.DTYPES[precision],
             use_safetensors=True,
-            variant="fp16" if ".fp16" in files[0].name else None,
+            variant=variant_of(folder),
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):  # the libraries fill them with noise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -34,6 +35,11 @@ class RecordedCall(TypedDict):
     role: str  # the stage of the result that its time counts in
     signature: Signature
     answer: Answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedStage(Stage):
+    weights_id: str  # of the weights alone, since `fingerprint` also covers the fixed shapes
 
 
 def role_of(network: str, method: str) -> str:
@@ -67,7 +73,7 @@ def make_stage(
     signature, shapes = call["signature"], call["answer"]["shapes"]
     ports = zip(signature["names"], signature["shapes"], signature["dtypes"], strict=True)
     whole = len(shapes) == 1 and len(shapes[0]) > 1
-    return Stage(
+    return RecordedStage(
         name=name,
         inputs=tuple(Port(label, tuple(shape), dtype=dtype) for label, shape, dtype in ports),
         output=Port("result", tuple(shapes[0]) if whole else (1, sum(map(math.prod, shapes)))),
