@@ -123,12 +123,12 @@ def test_a_lora_always_takes_effect(accelerate, lora, engine, offload):
     ]
     plain, pipe = tiny(), accelerate(tiny(), engine=engine, offload_weights=offload)
     previous = np.zeros(1)
-    for change, arguments in changes:
+    for number, (change, arguments) in enumerate(changes):
         change(plain)
         change(pipe)
         expected = draw(plain, height=32, width=32, **arguments)
-        assert not same(expected, previous)
-        assert same(draw(pipe, height=32, width=32, **arguments), expected)
+        assert not same(expected, previous), number
+        assert same(draw(pipe, height=32, width=32, **arguments), expected), number
         previous = expected
 
 

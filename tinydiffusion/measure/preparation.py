@@ -19,7 +19,7 @@ from tinydiffusion.host.cache import Cache, NotCached
 from tinydiffusion.measure.capacity import check_capacity
 from tinydiffusion.measure.diagnosis import diagnose
 from tinydiffusion.measure.progress import FETCHING, WAITING, report
-from tinydiffusion.measure.reference import reference
+from tinydiffusion.measure.reference import References, reference
 from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
 from tinydiffusion.measure.turns import turn
 from tinydiffusion.pipeline.opening import AnyModel, open_model
@@ -39,7 +39,7 @@ _BUILDING = {
 class Ready(NamedTuple):
     model: AnyModel
     engine: Engine
-    reference: Path | None
+    reference: References | None
 
 
 def prepare(folder: Path, export_to: Path | None = None) -> None:

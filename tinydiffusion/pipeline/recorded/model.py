@@ -29,7 +29,7 @@ _OWN_LOOP = ("lpw", "refiner", "deep_cache", "guidance_until", "accelerated", "p
 class RecordedModel:
     """Offers the worker and the engines what `Model` does."""
 
-    checkpoint = SimpleNamespace(is_onnx=False)
+    checkpoint = SimpleNamespace(is_onnx=False, warnings=())
 
     def __init__(self, cell: Cell, cache: Cache, source: Source | None = None) -> None:
         _check_request(cell)
