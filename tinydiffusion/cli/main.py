@@ -32,6 +32,7 @@ SUBCOMMANDS = {
 }
 # These close abandoned sweeps themselves, with their own store, or have no use for sweeps.
 _ON_THEIR_OWN = ("resume", "import", "tune", "cache")
+_DRIVER_ONLY = ("hydra", "omegaconf", "mlflow", "matplotlib", "bs4", "platformdirs", "rich", "yaml")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, OSError) as error:
         _say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
+    except ModuleNotFoundError as error:
+        if error.name not in _DRIVER_ONLY:
+            raise
+        print(
+            f"error: This command needs {error.name}, which an install for boards leaves out. "
+            "Run a planned cell with `python -m tinydiffusion.measure FOLDER`, or install "
+            "tinydiffusion with its dependencies.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         _say("Interrupted. Finished cells are kept; `tinydiffusion resume` runs the rest.")
         return 1

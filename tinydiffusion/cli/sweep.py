@@ -37,16 +37,21 @@ def main(words: Sequence[str], subcommands: Mapping[str, str]) -> int:
         parser.exit()
     if (args.resolve or args.package) and not args.cfg:
         raise UsageError("--resolve and --package go with --cfg. Add --cfg job.")
-    if (args.run and args.multirun) or (args.cfg and args.info):
-        raise UsageError("Give only one of --run and --multirun, and one of --cfg and --info.")
+    if (args.run and args.multirun) or sum(map(bool, (args.cfg, args.info, args.plan))) > 1:
+        raise UsageError("Give one of --run and --multirun, and one of --cfg, --info and --plan.")
     with planned(args.overrides, args.multirun, args.config_dir) as plan:
         if args.cfg:
             _print_config(plan, args.cfg, args.package, args.resolve)
         elif args.info:
             _print_info(plan, args.info)
         else:
-            from tinydiffusion.sweep.start import start_sweep
+            from tinydiffusion.sweep.start import plan_sweep, start_sweep
 
+            if args.plan:
+                plan.refuse_hydra("--plan", folder=True)
+                sweep = plan_sweep(plan, words)[0]
+                print(f"Planned {len(sweep.cells)} cell(s) in {scrub(str(sweep.path))}")
+                return 0
             return 0 if start_sweep(plan, words).good else 1
     return 0
 
@@ -57,6 +62,7 @@ def _parser() -> Parser:
     parser.add_overrides()
     flag: dict[str, Any] = {"action": "store_true"}
     parser.add_argument("-r", "--run", help="run one cell, which is the default", **flag)
+    parser.add_argument("--plan", help="only write the cells' folders, to run elsewhere", **flag)
     parser.add_argument(
         "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config instead of running"
     )

@@ -14,21 +14,28 @@ from tinydiffusion.sweep.tracking.store import Store
 
 
 def start_sweep(plan: Plan, command: Sequence[str], quiet: bool = False) -> Ledger:
-    first, launcher, console = plan.settings[0], plugin_launcher(plan), plain_console(quiet)
-    tracking = first.tracking
-    store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
+    launcher, console = plugin_launcher(plan), plain_console(quiet)
     if plan.has_sweeper:
         check_sweeper(plan)
+    sweep, store = plan_sweep(plan, command)
+    if plan.has_sweeper:
+        run_trials(plan, sweep, console, launcher)
+    return run_sweep(sweep, store, console, launcher)
+
+
+def plan_sweep(plan: Plan, command: Sequence[str]) -> tuple[Sweep, Store | None]:
+    """Writes the sweep's folder, and runs nothing."""
+    first = plan.settings[0]
+    tracking = first.tracking
+    store = Store.at(tracking.uri, tracking.experiment) if tracking.enabled else None
     sweep = Sweep.create(
         [] if plan.has_sweeper else plan.cells,
         command,
         store.record if store else {},
-        plan.hydra_words if launcher else [],
+        plan.hydra_words if plan.has_launcher else [],
         plan.folder,
         name=first.name,
         budget_s=budget_seconds(first.rounds, first.budget),
         alternate=first.alternate,
     )
-    if plan.has_sweeper:
-        run_trials(plan, sweep, console, launcher)
-    return run_sweep(sweep, store, console, launcher)
+    return sweep, store
