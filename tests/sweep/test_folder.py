@@ -64,7 +64,10 @@ def test_a_sweep_in_another_folder_is_found(tmp_path, capsys):
         lambda folder: (folder / "result.json").write_text('{"format": 1, "sta'),
         shutil.rmtree,
         lambda folder: [(folder / name).write_text("[]") for name in ("cell.json", "result.json")],
-        lambda folder: [edit_json(folder / "cell.json", steps="x"), (folder / "result.json").unlink()],
+        lambda folder: [
+            edit_json(folder / "cell.json", steps="x"),
+            (folder / "result.json").unlink(),
+        ],
     ],
 )
 def test_resume_runs_a_damaged_cell_again(sweep, ran, damage):
