@@ -14,4 +14,4 @@ hydra:
       model: sd15,sd21_base
       provider: cpu
       scheduler: ddim
-      engine: diffusers,torch,compile,ort,openvino,fused
+      engine: glob(*,exclude=[coreml,mixed,optimum,trt*])

@@ -12,5 +12,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      engine: diffusers,torch,compile,ort,openvino,trt,fused
+      engine: glob(*,exclude=[coreml,mixed,optimum])
       provider: cpu,cuda

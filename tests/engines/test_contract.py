@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -97,6 +98,9 @@ def test_contract(bench, ok, tmp_path, case):
             kept = output.clone()
             assert not torch.equal(call(*(tensor + 1 for tensor in inputs)), kept)
             assert torch.equal(output, kept), f"{name} overwrote its last output"
+            with ThreadPoolExecutor(1) as other_thread:  # as in a server that holds a lock
+                again = other_thread.submit(torch.no_grad()(call), *(t.clone() for t in inputs))
+            torch.testing.assert_close(again.result(), kept, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("scheduler", CLASSES)
@@ -221,7 +225,8 @@ def test_compile_matches_eager_and_refuses_to_compile_after_loading(bench):
     stage = model.stages["clip"]
     engine.build({"clip": stage})
     call, ids = engine.load({"clip": stage})["clip"], stage.inputs[0].zeros() + 7
-    with torch.no_grad():
-        torch.testing.assert_close(call(ids), stage.load()(ids), atol=1e-4, rtol=1e-4)
+    with ThreadPoolExecutor(1) as other_thread:  # which starts with gradients on
+        output = other_thread.submit(call, ids).result()
+    torch.testing.assert_close(output, stage.load()(ids), atol=1e-4, rtol=1e-4)
     with pytest.raises(RuntimeError, match="fail_on_recompile"), torch.autocast("cpu"):
         call(ids)

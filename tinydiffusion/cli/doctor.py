@@ -84,6 +84,7 @@ def _plan(args: Any, trial: Sequence[str]) -> list[Cell]:
     names = [name for name in bundled_engines() if not (args.full and name == "mixed")]
     words = [f"engine={','.join(names)}", *trial, *args.overrides]
     with planned(words, True, args.config_dir) as plan:
+        plan.refuse_hydra("doctor")
         return plan.cells
 
 

@@ -37,8 +37,9 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("-o", "--out", type=Path, help="a new folder; default: under outputs/")
     args = parser.parse_intermixed_args(words)
     with planned(args.overrides, args.multirun, args.config_dir) as plan:
+        plan.refuse_hydra("export", folder=args.out is None)
         cells = [cell for cell in plan.cells if cell.round == 0]
-    out: Path = args.out or OUTPUTS / f"export_{stamp()}"
+    out: Path = args.out or plan.folder or OUTPUTS / f"export_{stamp()}"
     for folder in (out.parent, out):
         _remove_abandoned(folder)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -7,10 +7,13 @@ from pathlib import Path
 from tinydiffusion.cell import Cell
 from tinydiffusion.engines.base import Engine
 from tinydiffusion.engines.onnx.export import export
+from tinydiffusion.errors import Unsupported
+from tinydiffusion.host import nvidia
 from tinydiffusion.host.cache import versions
 from tinydiffusion.host.devices import require_cuda
 from tinydiffusion.models.stage import Stage
 
+TURING = (7, 5)
 _UNFUSED = (
     "GPUs before Ampere have no bf16, so attention that overflows fp16 runs in fp32. TensorRT "
     "does not fuse that: it is slow, and takes gigabytes from 512x512 up. engine=ort "
@@ -20,6 +23,8 @@ _UNFUSED = (
 
 def require_cuda_of(wheel: str) -> None:
     """Each of NVIDIA's wheels has its CUDA version in its name."""
+    if max(nvidia.capabilities(), default=TURING) < TURING:
+        raise Unsupported("TensorRT needs a Turing GPU or later. Use engine=ort provider=cuda.")
     for major in ("12", "13"):
         if versions(f"{wheel}-cu{major}-libs"):
             require_cuda(major, wheel, f"{wheel}-cu12 in its place")
