@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from tinydiffusion.errors import warn
 
@@ -32,11 +32,13 @@ def read_text(path: Path, limit_mb: int) -> str:
         data = file.read(limit_mb * 2**20 + 1)
     if len(data) > limit_mb * 2**20:
         raise ValueError(f"it is over {limit_mb} MB. Keep only the rows that you need")
+    if not EncodingDetector.strip_byte_order_mark(data)[0]:
+        return ""
     decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
     if "\0" in text or decoded.contains_replacement_characters:
         raise ValueError("it is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8")
-    if text and not str(decoded.original_encoding).startswith("utf"):
+    if not str(decoded.original_encoding).startswith("utf"):
         warn(
             f"{path} is not UTF-8, so it was read as {decoded.original_encoding}. If letters come "
             "out wrong, save it as UTF-8."

@@ -31,6 +31,7 @@ BUILT_IN = (
 )
 _COLUMNS = ("prompt", "prompts", "text", "caption")
 _LISTS = ("prompts", "annotations", "captions", "data", "items")  # `annotations` is COCO's
+_NO_PROMPT = re.compile(r"|```\w*")  # an empty line, or the fence of a pasted Markdown block
 _FLAG = re.compile(r"--[a-z][\w-]*(?=[\s=]|$)")
 
 
@@ -52,12 +53,13 @@ def _read(path: Path, version: object) -> tuple[str, ...]:
     if ending == ".json":
         found = _json(read_text(path, MAX_JSON_MB))
     elif ending in (".jsonl", ".ndjson"):
-        found = _json_lines(read_text(path, MAX_FILE_MB))
+        text = read_text(path, MAX_FILE_MB)
+        found = _json(text) if text.lstrip().startswith("[") else _json_lines(text)
     elif ending in (".csv", ".tsv"):
         found = _table(read_text(path, MAX_FILE_MB))
     else:
         found = _lines(read_text(path, MAX_FILE_MB), path)
-    prompts = tuple(filter(None, map(str.strip, found)))
+    prompts = tuple(text for text in map(str.strip, found) if not _NO_PROMPT.fullmatch(text))
     if not prompts:
         raise ValueError("it holds no prompt")
     # Every cell and result holds its prompts, so they are bounded whatever the file's size.
