@@ -1,9 +1,12 @@
 """Stored sweeps with invented timings, for the code that reads results."""
 
-import numpy as np
-from PIL import Image
+from dataclasses import replace
 
-from tinydiffusion.result import REFERENCE, Result, summarise
+import numpy as np
+from PIL import Image, ImageDraw
+
+from tinydiffusion.cell import Cell
+from tinydiffusion.result import REFERENCE, VISIBLE_PERCEPTUAL, Result, summarise
 from tinydiffusion.sweep.folder import Sweep
 
 SHARES = {"prep": 0.01, "clip": 0.04, "unet": 0.7, "vae": 0.24, "serving": 0.01, "total": 1}
@@ -25,9 +28,9 @@ def result(cell, total_ms, rng, noise=0.01, machine="a", **fields):
     )
 
 
-def sweep(cells, total_ms, seed=0, **fields):
+def sweep(cells, total_ms, seed=0, name=None, **fields):
     """`total_ms` takes a cell. None makes it fail."""
-    made, rng = Sweep.create(cells, [], {}), np.random.default_rng(seed)
+    made, rng = Sweep.create(cells, [], {}, name=name), np.random.default_rng(seed)
     for folder in made.folders:
         cell = type(cells[0]).load(folder)
         if (ms := total_ms(cell)) is None:
@@ -37,4 +40,34 @@ def sweep(cells, total_ms, seed=0, **fields):
         (folder / "images").mkdir()
         Image.new("RGB", (64, 64), (200, 10, 10)).save(folder / "images/000.png")
         Image.new("RGB", (64, 64), (190, 10, 10)).save(folder / REFERENCE)
+    return made
+
+
+def add_prompts(made, drift, prompts=3, size=64):
+    """An image and a reference for each of several prompts, `drift(cell, i)` levels apart."""
+    for folder in made.folders:
+        cell, stored = Cell.load(folder), Result.load(folder)
+        if stored.status != "ok":
+            continue
+        (folder / "references").mkdir()
+        compared = []
+        for index in range(prompts):
+            files = {
+                "image": f"images/{index:03d}.png",
+                "reference_image": f"references/{index:03d}.png",
+            }
+            levels = drift(cell, index)
+            for file, shift in zip(files.values(), (levels, 0), strict=True):
+                image = Image.new("RGB", (size, size), (30, 60 + 50 * (index % 4), 160))
+                ImageDraw.Draw(image).ellipse(
+                    [size // 4] * 2 + [size * 3 // 4] * 2, (230 - shift, 70, 40)
+                )
+                image.save(folder / file)
+            a, b = (np.asarray(Image.open(folder / file), float) for file in files.values())
+            psnr_db = min(100, -10 * np.log10(max(np.mean((a - b) ** 2) / 255**2, 1e-10)))
+            figures = {"psnr_db": float(psnr_db), "perceptual": VISIBLE_PERCEPTUAL * levels / 20}
+            compared.append({"prompt": cell.prompt(index), **files, **figures})
+        worst = min(compared, key=lambda one: one["psnr_db"])
+        fidelity = {key: worst[key] for key in ("psnr_db", "perceptual")} | {"prompts": compared}
+        replace(stored, fidelity=fidelity).save(folder)
     return made

@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,24 +82,47 @@ def read_external(path: Path, label: str | None) -> list[Result]:
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise UsageError(f"Cannot import {path}: {reason}.") from error
-    results, seen = [], Counter[str]()
-    for fields in found:
-        usual = {"model": "unnamed", "weights": "", "prompts": [], "options": {}}
-        config = usual | fields.pop("config")
-        seen[cell_id := digest(config)] += 1
-        results.append(
-            Result(
-                status="ok",
-                cell_id=cell_id,
-                round=seen[cell_id] - 1,
-                finished_at=None,
-                external=layout.name,
-                config=config,
-                machine={"id": digest([layout.name, label]), "label": label},
-                **fields,
-            )
+    usual = {"model": "unnamed", "weights": "", "prompts": [], "options": {}}
+    configs = _told_apart([usual | fields.pop("config") for fields in found], records)
+    return [
+        Result(
+            status="ok",
+            cell_id=digest(config),
+            round=0,  # no row is another's repeat, so no two are averaged
+            finished_at=None,
+            external=layout.name,
+            config=config,
+            machine={"id": digest([layout.name, label]), "label": label},
+            **fields,
         )
-    return results
+        for config, fields in zip(configs, found, strict=True)
+    ]
+
+
+def _told_apart(
+    configs: Sequence[dict[str, Any]], records: Sequence[dict[str, str]]
+) -> list[dict[str, Any]]:
+    """Rows that we would take for one cell get the columns in which they differ as options."""
+    alike = defaultdict(list)
+    for config, record in zip(configs, records, strict=True):
+        alike[digest(config)].append(record)
+    differing = {
+        key: [
+            column
+            for column in rows[0]
+            if column
+            and not _NUMERIC.fullmatch(column)
+            and len({row.get(column, "").strip() for row in rows}) > 1
+        ]
+        for key, rows in alike.items()
+    }
+    apart = []
+    for config, record in zip(configs, records, strict=True):
+        row = Row(record, ".")
+        # An option's name becomes that of an MLflow parameter, which takes few characters.
+        more = {re.sub(r"\W", "_", name)[:40]: row.text(name) for name in differing[digest(config)]}
+        apart.append(config | {"options": config["options"] | more})
+    return apart
 
 
 def write_ort_csv(groups: Sequence[Group], path: Path) -> None:

@@ -12,6 +12,8 @@ from tinydiffusion.cell import DEFAULTS, FILES, LOSSY, Cell, with_defaults
 from tinydiffusion.result import Machine, Result
 
 _SELF_EXPLAINING = ("engine", "size", "model", "provider", "precision", "scheduler", "machine")
+# These change how well a cell is measured, and not what it measures.
+_MEASURING = ("warmup", "runs", "verify", "verify_prompts", "reference", "profile")
 Facts = dict[str, Any]
 
 
@@ -22,27 +24,42 @@ def label_cells(cells: Sequence[Cell]) -> list[str]:
         | ({"size": "native"} if cell.native_size else {})
         for cell in cells
     ]
-    return _labels(facts, [cell.config for cell in cells])
+    labels = _labels(facts, [cell.config for cell in cells])
+    return [_marked(label, cell.weights) for label, cell in zip(labels, cells, strict=True)]
 
 
 def label_results(results: Sequence[Result]) -> list[str]:
     """Each is unique."""
-    facts = [
-        _facts(with_defaults(r.config)) | {"machine": machine_name(r.machine)} for r in results
-    ]
-    for fact, result in zip(facts, results, strict=True):
-        # What a cell never resolved, or another tool never said, is no difference.
-        unresolved = [key for key in ("provider", "precision") if fact.get(key) == "auto"]
-        for key in (*unresolved, *(k for k in ("threads", "strength") if fact.get(k) is None)):
-            fact.pop(key, None)
-        if result.external or not result.machine:
-            del fact["machine"]
     labels, seen = [], Counter[str]()
-    for label, result in zip(_labels(facts, [r.config for r in results]), results, strict=True):
-        label += " (external)" * bool(result.external)
+    for label, result in zip(_result_labels(results), results, strict=True):
+        label = _marked(label, result.config["weights"])
+        if result.external:
+            label += " (external)"
         seen[label] += 1
         labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
     return labels
+
+
+def label_peers(results: Sequence[Result], sweeps: Sequence[str]) -> list[str]:
+    """For the cells of one workload, whose heading says what they share. `sweeps` has each one's.
+
+    How a cell was measured is named only if nothing else tells it from another of its sweep.
+    """
+    labels = _result_labels(results, _MEASURING)
+    if len(set(zip(labels, sweeps, strict=True))) < len(labels):
+        labels = _result_labels(results)
+    unique, seen = [], Counter[tuple[str, str]]()
+    for label, sweep in zip(labels, sweeps, strict=True):
+        seen[label, sweep] += 1
+        count = seen[label, sweep]
+        unique.append(label if count == 1 else f"{label} (repeat {count})")
+    return unique
+
+
+def setting_words(config: Facts, keys: Sequence[str]) -> list[str]:
+    """Those of `keys` that are set, as a label writes them."""
+    facts = _facts(config)
+    return [_word(key, facts[key]) for key in keys if facts.get(key) not in ("", None)]
 
 
 def machine_name(machine: Machine) -> str:
@@ -51,6 +68,19 @@ def machine_name(machine: Machine) -> str:
 
 def folder_name(index: int, label: str) -> str:
     return f"{index:03d}-" + re.sub(r"\W+", "-", label, flags=re.ASCII)[:48].strip("-")
+
+
+def _result_labels(results: Sequence[Result], left_out: Sequence[str] = ()) -> list[str]:
+    facts = []
+    for result in results:
+        fact = _facts(with_defaults(result.config))
+        if result.machine and not result.external:
+            fact["machine"] = machine_name(result.machine)
+        # What a cell never resolved, or another tool never said, is no difference.
+        unresolved = [key for key in ("provider", "precision") if fact.get(key) == "auto"]
+        unsaid = [key for key in ("threads", "strength") if fact.get(key) is None]
+        facts.append({k: v for k, v in fact.items() if k not in (*unresolved, *unsaid, *left_out)})
+    return _labels(facts, [result.config for result in results])
 
 
 def _labels(facts: Sequence[Facts], configs: Sequence[Facts]) -> list[str]:
@@ -74,11 +104,16 @@ def _labels(facts: Sequence[Facts], configs: Sequence[Facts]) -> list[str]:
         }
         off = [key for key in LOSSY if values.get(key, DEFAULTS[key]) == DEFAULTS[key]]
         words = [_word(key, values[key]) for key in shown if key in values and key not in off]
-        words += ["(lossy)"] * (len(off) < len(LOSSY))
-        if config["weights"] == "random" and "weights" not in shown:
-            words.append("(random weights)")
+        if len(off) < len(LOSSY):
+            words.append("(lossy)")
         labels.append(" ".join(words))
     return labels
+
+
+def _marked(label: str, weights: str) -> str:
+    if weights == "random" and "weights=random" not in label:
+        return f"{label} (random weights)"
+    return label
 
 
 def _facts(config: Facts) -> Facts:

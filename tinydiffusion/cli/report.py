@@ -7,16 +7,15 @@ from pathlib import Path
 
 from tinydiffusion.analysis.external import write_ort_csv
 from tinydiffusion.analysis.groups import gather
-from tinydiffusion.analysis.report.page import write_report
 from tinydiffusion.cli.parser import Parser
 from tinydiffusion.sweep.finding import find_results
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
+from tinydiffusion.sweep.reporting import REPORT, write_page
 from tinydiffusion.sweep.runner import shown_path
-from tinydiffusion.sweep.tracking.tracker import REPORT
 
 _ABOUT = """\
-Write a self-contained HTML page, with Markdown and PNG plots beside it. A sweep is a folder, an
-MLflow run id, latest, previous or all. The default is latest, or all after an import."""
+Write a self-contained HTML page, with Markdown and PNG plots beside it. A sweep is a folder, a
+name, an MLflow run id, latest, previous or all. The default is latest, or all after an import."""
 
 
 def main(words: Sequence[str]) -> int:
@@ -33,9 +32,8 @@ def main(words: Sequence[str]) -> int:
     stored = list({one.folder or id(one): one for one in found}.values())
     sweeps = [Path(name) for name in dict.fromkeys(one.sweep for one in stored)]
     alone = len(sweeps) == 1 and (sweeps[0] / "sweep.json").exists()
-    title = f"Sweep {sweeps[0].name}" if len(sweeps) == 1 else f"{len(sweeps)} sweeps"
     groups = gather(stored)
-    page = write_report(groups, title, args.out or (sweeps[0] if alone else OUTPUTS) / REPORT)
+    page = write_page(groups, args.out or (sweeps[0] if alone else OUTPUTS) / REPORT)
     print(shown_path(page))
     if args.ort_csv:
         write_ort_csv(groups, args.ort_csv)

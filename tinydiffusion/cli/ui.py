@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from collections.abc import Sequence
-from pathlib import Path
+from importlib.metadata import entry_points
 
+from tinydiffusion.analysis.table import printable
 from tinydiffusion.cli.parser import Parser
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.measure.spawn import kill_tree
+from tinydiffusion.sweep.finding import find_folder
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
+from tinydiffusion.sweep.reporting import sweep_name
+from tinydiffusion.sweep.runner import shown_path
 from tinydiffusion.sweep.tracking.store import Store, table_link
 
+APP = "tinydiffusion"  # the entry point of sweep/tracking/server.py
 HOST = "127.0.0.1"
 DEFAULT_PORT = 5000
 START_TIMEOUT_S = 120
@@ -25,22 +31,54 @@ START_TIMEOUT_S = 120
 
 def main(words: Sequence[str]) -> int:
     parser = Parser("ui", "Serve the MLflow UI on this machine alone, until Ctrl-C.")
-    parser.add_argument("sweep", nargs="?", type=Path, help="a sweep's folder; default: the latest")
+    parser.add_argument(
+        "sweep", nargs="?", help="a folder, a name, an MLflow run id, latest (default) or previous"
+    )
     parser.add_argument("--port", type=int, help=f"default: {DEFAULT_PORT}, or any that is free")
     parser.add_argument("--uri", help="the tracking store; default: the one that the sweep used")
     args = parser.parse_args(words)
-    tracked = (sweep for sweep in Sweep.all() if "run_id" in sweep.mlflow)
-    sweep = Sweep.open(args.sweep) if args.sweep else next(tracked, None)
-    ids = sweep.mlflow if sweep else {}
+    sweep = _find(args.sweep)
     store = Store.at(args.uri or (sweep.store_uri if sweep else None))
+    if sweep and "run_id" not in sweep.mlflow:
+        advice = (
+            f"The sweep {sweep_name(sweep)} is not in MLflow. To log it: "
+            f"tinydiffusion import {shlex.quote(str(shown_path(sweep.path)))}"
+        )
+        if args.sweep:
+            raise UsageError(advice)
+        print(printable(advice))
+        sweep = None
     if store.is_server:
-        print(f"That store is a server already: {table_link(scrub(store.uri), ids)}")
+        print("That store is a server already.")
+        print(_links(scrub(store.uri), sweep, own_pages=False))
         return 0
     if store.database and not store.database.exists():
         raise UsageError(
             f"There is no {store.database}. Run a sweep in this folder, or give --uri."
         )
-    return _serve(store, _free_port(args.port), ids)
+    return _serve(store, _free_port(args.port), sweep)
+
+
+def _find(name: str | None) -> Sweep | None:
+    """As `report` reads a name. With only imported sweeps, the default is the newest of those."""
+    if name is None:
+        sweeps = Sweep.all()
+        return next((sweep for sweep in sweeps if not sweep.imported), next(iter(sweeps), None))
+    if path := find_folder(name):
+        return Sweep.open(path)
+    raise UsageError(f"No sweep under {OUTPUTS}/ has the run id {name}. Leave it out to browse.")
+
+
+def _links(address: str, sweep: Sweep | None, own_pages: bool) -> str:
+    if sweep is None:
+        return address
+    ids = sweep.mlflow
+    cells, sweeps = table_link(address, ids), table_link(address, ids, every_sweep=True)
+    if own_pages:
+        sweeps = f"{address}/sweeps/{ids['experiment_id']}"
+        cells = f"{sweeps}/{ids['run_id']}"
+    title = f"The cells of {sweep_name(sweep)} ({shown_path(sweep.path)}):"
+    return printable("\n".join([title, cells, "Every sweep:", sweeps]))
 
 
 def _free_port(asked: int | None) -> int:
@@ -53,9 +91,12 @@ def _free_port(asked: int | None) -> int:
     raise UsageError(f"Port {asked} is taken or not allowed. Choose another, or leave --port out.")
 
 
-def _serve(store: Store, port: int, ids: dict[str, str]) -> int:
+def _serve(store: Store, port: int, sweep: Sweep | None) -> int:
     address = f"http://{HOST}:{port}"
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port)]
+    own_pages = bool(entry_points(group="mlflow.app", name=APP))  # absent in an older install
+    if own_pages:
+        command += ["--app-name", APP]
     environment = os.environ | {
         "MLFLOW_BACKEND_STORE_URI": store.uri,  # arguments are visible to every user
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # with one worker: 450 MB, not 2.5 GB
@@ -69,7 +110,7 @@ def _serve(store: Store, port: int, ids: dict[str, str]) -> int:
         )
     try:
         if _answers(server, address):
-            print(f"{table_link(address, ids)}\nPress Ctrl-C to stop.", flush=True)
+            print(f"{_links(address, sweep, own_pages)}\nPress Ctrl-C to stop.", flush=True)
             server.wait()
     except KeyboardInterrupt:
         return 0

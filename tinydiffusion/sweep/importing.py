@@ -12,9 +12,10 @@ from typing import NamedTuple
 from tinydiffusion.analysis.external import read_external
 from tinydiffusion.analysis.labels import folder_name, label_results
 from tinydiffusion.errors import UsageError
-from tinydiffusion.files import digest
+from tinydiffusion.files import digest, read_json, write_json
 from tinydiffusion.result import REFERENCE, Result
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
+from tinydiffusion.sweep.reporting import SEARCH
 
 MAX_RESULTS = 10_000
 _DEPTHS = ("", "[!.]*/", "[!.]*/[!.]*/", "[!.]*/[!.]*/[!.]*/")  # a cell, a sweep, outputs, above it
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
 
     name: str
     results: list[tuple[Result, Path | None]]  # each with the folder that it came from
+    source: Sweep | None = None  # if they came with their sweep.json
 
 
 def read_batches(path: Path, label: str | None) -> list[Batch]:
@@ -58,7 +60,9 @@ def store_batch(batch: Batch, known: dict[str, Path]) -> tuple[Sweep, int]:
     path.mkdir(parents=True, exist_ok=True)
     exists = (path / "sweep.json").exists()
     sweep = Sweep.open(path) if exists else Sweep(path, ["import"], {}, imported=True)
-    new = 0
+    if batch.source and not exists:
+        sweep.name = batch.source.name
+    new, renamed = 0, {}
     with sweep.held():
         labels = label_results([result for result, _ in batch.results])
         for (result, source), label in zip(batch.results, labels, strict=True):
@@ -68,6 +72,10 @@ def store_batch(batch: Batch, known: dict[str, Path]) -> tuple[Sweep, int]:
                 _copy(result, source, path / name)
                 sweep.cells[name], known[result.id] = label, path
                 new += 1
+                if source:
+                    renamed[source.name] = name
+        if batch.source and not exists:
+            _copy_search(batch.source.path / SEARCH, path / SEARCH, renamed)
         if new:
             sweep.save()
     return sweep, new
@@ -85,13 +93,30 @@ def _read_folders(root: Path) -> list[Batch]:
     batches = []
     for sweep, folders in sorted(by_sweep.items()):
         results = [(Result.load(folder), folder) for folder in in_grid_order(folders)]
-        batches.append(Batch(_name(sweep.name, results[0][0]), [*results]))
+        source = None
+        with suppress(UsageError):
+            source = Sweep.open(sweep)
+        batches.append(Batch(_name(sweep.name, results[0][0]), [*results], source))
     return batches
 
 
 def _name(original: str, first: Result) -> str:
     stem = re.sub(r"[^\w-]+", "-", original, flags=re.ASCII)[:40].strip("-")
     return f"import_{stem}_{digest(first.id)[:6]}"
+
+
+def _copy_search(source: Path, target: Path, renamed: dict[str, str]) -> None:
+    """Without what `tune` decided, a report would take its screening trials for evidence."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        search = read_json(source)
+        for key in ("winner", "baseline"):
+            search[key] = renamed.get(search[key])
+        for key in ("confirmed", "verified", "front"):
+            search[key] = [renamed[name] for name in search[key] if name in renamed]
+        search["rejected"] = {
+            renamed[k]: why for k, why in search["rejected"].items() if k in renamed
+        }
+        write_json(target, search)
 
 
 def _copy(result: Result, source: Path | None, target: Path) -> None:
@@ -101,7 +126,8 @@ def _copy(result: Result, source: Path | None, target: Path) -> None:
     if source is None:
         result.save(target)
         return
-    for file in (*source.glob("images/*.png"), source / REFERENCE, source / "result.json"):
+    images = [*source.glob("images/*.png"), *source.glob("references/*.png")]
+    for file in (*images, source / REFERENCE, source / "result.json"):
         linked = file.name != "result.json" and file.resolve() != file
         if file.is_file() and not linked:
             (target / file.relative_to(source)).parent.mkdir(exist_ok=True)

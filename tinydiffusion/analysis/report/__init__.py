@@ -1,1 +1,1 @@
-"""One page of tables, plots and images."""
+"""Pages that say what to run: `page.py` for any sweeps, and `changes.py` for two."""

@@ -1,149 +1,178 @@
-"""What the numbers say: sentences, the cost of starting, and machines side by side."""
+"""The answer for one workload: what to run, how much faster, how sure, and with what image."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from tinydiffusion.analysis.groups import Group, comparable
-from tinydiffusion.analysis.labels import machine_name
-from tinydiffusion.analysis.table import number, ratio_text
-from tinydiffusion.cell import ADD_ONS, LOSSY
-from tinydiffusion.result import ALL_STAGES
-
-MAX_WORKLOADS = 6
-Rows = tuple[list[str], list[list[str]]]
+from tinydiffusion.analysis.groups import Group
+from tinydiffusion.analysis.intervals import MARGIN
+from tinydiffusion.analysis.report import words
+from tinydiffusion.analysis.report.words import count, duration, listed, times
+from tinydiffusion.analysis.report.workloads import Workload
+from tinydiffusion.result import ALL_STAGES, DIFFERENT, IDENTICAL
 
 
-def work_name(group: Group) -> str:
-    config = group.config
-    words = [str(config["model"])]
-    if config.get("height"):
-        words.append(f"{config['width']}x{config['height']}")
-    if config.get("part", "pipeline") != "pipeline":
-        words.append(f"{config['part']} alone")
-    elif config.get("steps"):
-        words.append(f"{config['steps']} steps")
-    if config.get("scheduler", "default") != "default":
-        words.append(str(config["scheduler"]))
-    if config.get("batch_size", 1) > 1:
-        words.append(f"batch {config['batch_size']}")
-    words += [key for key in ADD_ONS if key not in LOSSY and config.get(key)]
-    return ", ".join(words) + " (random weights)" * (config["weights"] == "random")
+class Point(NamedTuple):
+    """One of the reader's questions, answered."""
+
+    question: str
+    answer: str
+    detail: str = ""
+    tone: str = ""  # good, doubt or bad
 
 
-def sentences(groups: Sequence[Group]) -> list[str]:
-    sets = sorted(comparable(groups), key=lambda peers: -len(peers))
-    found = [_about(peers) for peers in sets[:MAX_WORKLOADS]]
-    if len(sets) > MAX_WORKLOADS:
-        found.append(f"The tables have {len(sets) - MAX_WORKLOADS} more workloads.")
-    if missing := sum(not group.done for group in groups):
-        found.append(
-            f"{missing} of the {len(groups)} cells gave no timing; their causes are below."
+class Verdict(NamedTuple):
+    winner: Group
+    headline: str
+    points: list[Point]
+    remarks: list[str]
+
+
+def decide(workload: Workload, winner: Group | None = None) -> Verdict:
+    """The winner is the fastest cell whose images can be trusted, unless one is given."""
+    cells = workload.cells
+    rivals = [] if winner else list(filter(_keeps_the_image, cells))
+    winner = winner or (rivals or cells)[0]
+    name = workload.name(winner)
+    if len(cells) == 1:
+        headline = f"{name} takes {duration(winner.total_ms)}"
+        points = [_time(winner), _image(winner)]
+    else:
+        usable = words.quality_words(winner)[1] != "bad"
+        headline = f"Run {name}" if usable else f"{name} is the fastest, but changes the image"
+        others = [cell for cell in rivals or cells if cell is not winner]
+        points = [_speed(workload, winner), _certainty(workload, winner, others), _image(winner)]
+    return Verdict(winner, headline, points, _remarks(workload, winner))
+
+
+def largest_stage(cell: Group) -> tuple[str, float] | None:
+    """With its share of the time."""
+    stages = {name: ms for name in ALL_STAGES if (ms := cell.median_ms(name))}
+    if len(stages) < 2:
+        return None
+    largest = max(stages, key=stages.__getitem__)
+    return words.stage_name(largest), stages[largest] / max(sum(stages.values()), cell.total_ms)
+
+
+def _keeps_the_image(cell: Group) -> bool:
+    """A lossy cell has to prove it. Any other is taken at its word until it is shown wrong."""
+    quality = cell.quality
+    if quality is None or cell.first.result.random_weights:
+        return not cell.lossy
+    return quality.words != DIFFERENT
+
+
+def _measured(cell: Group) -> str:
+    runs = sum(len(result.samples_ms.get("total", ())) for result in cell.done)
+    if not runs:
+        return "As the other tool reported it."
+    return f"The median of {count(runs, 'run')} in {count(len(cell.done), 'round')}."
+
+
+def _time(cell: Group) -> Point:
+    detail = f"{_measured(cell)} No other cell ran this workload, so there is no speed-up."
+    return Point("Time", duration(cell.total_ms), detail)
+
+
+def _yardstick(workload: Workload, winner: Group) -> Group:
+    """Its baseline or, if it is the baseline, the fastest of the rest."""
+    if winner.baseline and winner.baseline is not winner:
+        return winner.baseline
+    return next(cell for cell in workload.cells if cell is not winner)
+
+
+def _speed(workload: Workload, winner: Group) -> Point:
+    other = _yardstick(workload, winner)
+    role = ", the baseline" if other is winner.baseline else ""
+    detail = (
+        f"{duration(winner.total_ms)} a generation, against {duration(other.total_ms)} for "
+        f"{workload.name(other)}{role}."
+    )
+    if other.total_ms < winner.total_ms and other is not winner.baseline:
+        return Point("Speed", "Nothing faster keeps the image", detail)
+    return Point("Speed", f"{times(other.total_ms / winner.total_ms)} as fast", detail)
+
+
+def _certainty(workload: Workload, winner: Group, others: Sequence[Group]) -> Point:
+    other = _yardstick(workload, winner)
+    ratio = winner.over(other)
+    rounds = min(len(winner.done), len(other.done))
+    if ratio is None or ratio.one_round:
+        advice = "One round cannot show drift between processes. Add rounds=auto to be sure."
+        if winner.first.result.external:
+            advice = "Another tool measured it, and its file has no samples."
+        return Point("How sure", "Not sure yet", advice, "doubt")
+    detail = f"95% interval {words.span(ratio)}, from {count(rounds, 'round')}."
+    if winner.sweep != other.sweep:
+        detail += " They ran in different sweeps, so drift between those is not covered."
+    if ratio.verdict == "tie":
+        return Point("How sure", "A tie", f"{detail} They are within {MARGIN:.0%} of each other.")
+    if ratio.verdict not in ("faster", "slower"):
+        advice = f"{count(rounds, 'round')} cannot tell them apart. Add rounds=auto to be sure."
+        return Point("How sure", "Unresolved", advice, "doubt")
+    level: dict[str, list[str]] = {"tie": [], "open": []}
+    for cell in others:
+        found = winner.over(cell)
+        if cell is not other and found and found.verdict not in ("faster", "slower"):
+            level["tie" if found.verdict == "tie" else "open"].append(workload.name(cell))
+    if level["tie"]:
+        detail += f" It ties with {listed(level['tie'])}."
+    if level["open"]:
+        detail += f" Its lead over {listed(level['open'])} is unresolved."
+        return Point("How sure", "Faster, but maybe not the fastest", detail, "doubt")
+    return Point("How sure", "Confirmed", detail, "good")
+
+
+def _image(cell: Group) -> Point:
+    quality = cell.quality
+    if quality is None:
+        why = "No image of it was compared with a reference."
+        if cell.config.get("verify") is False:
+            why += " Run it without verify=false."
+        if cell.first.result.random_weights:
+            why += " With random weights, its images are noise."
+        return Point("Image", "Never verified", why, "doubt")
+    answer, tone = words.quality_words(cell)
+    detail = f"Against {quality.against}; {quality.coverage}."
+    if quality.words != IDENTICAL:
+        detail += f" {words.quality_figures(quality)}."
+    if cell.lossy:
+        detail += " It is lossy: it skips part of the work."
+    return Point("Image", words.sentence(answer), detail, tone)
+
+
+def _remarks(workload: Workload, winner: Group) -> list[str]:
+    """The other cells that a reader may prefer."""
+
+    def timed(cell: Group) -> str:
+        return f"{workload.name(cell)} at {duration(cell.total_ms)}"
+
+    found, fastest = [], workload.cells[0]
+    if fastest is not winner and not _keeps_the_image(fastest):
+        visible = words.quality_words(fastest)[1] == "bad"
+        why = (
+            "its images are visibly different" if visible else "nothing shows that its images hold"
         )
+        found.append(f"Faster, but {why}: {timed(fastest)}.")
+    lossless = [cell for cell in workload.cells if not cell.lossy and _keeps_the_image(cell)]
+    if winner.lossy and lossless:
+        found.append(f"The fastest with nothing lossy: {timed(lossless[0])}.")
+    verified = [cell for cell in workload.cells if cell.quality and _keeps_the_image(cell)]
+    if winner.quality is None and verified:
+        found.append(f"The fastest that was verified: {timed(verified[0])}.")
+    peaks = {cell: mb for cell in workload.cells if (mb := _peak_mb(cell))}
+    if winner in peaks:
+        least = min(peaks, key=peaks.__getitem__)
+        if peaks[winner] > 1.25 * peaks[least]:
+            found.append(
+                f"It takes {peaks[winner]:,.0f} MB of resident memory, where "
+                f"{workload.name(least)} takes {peaks[least]:,.0f} MB."
+            )
+    if workload.failed:
+        found.append(f"Did not run: {listed([workload.name(cell) for cell in workload.failed])}.")
     return found
 
 
-def cold_starts(groups: Sequence[Group]) -> Rows:
-    headers = ["cell", "export s", "build s", "load s", "first image s", "pays off after"]
-    rows = [
-        [
-            group.label,
-            *(number(_setup_s(group, name)) for name in ("export", "build", "load", "first_image")),
-            _pay_off(group),
-        ]
-        for group in groups
-        if group.done and group.done[0].setup_s
-    ]
-    return headers, rows
-
-
-def images_to_pay_off(group: Group) -> int | None:
-    """None unless it is faster than its baseline."""
-    if not (group.baseline and group.speed_up and group.speed_up.value > 1):
-        return None
-    extra_s = _one_off_s(group) - _one_off_s(group.baseline)
-    saved_s = (group.baseline.total_ms - group.total_ms) / 1000
-    return max(1, math.ceil(extra_s / saved_s)) * int(group.config.get("batch_size", 1))
-
-
-def machine_tables(groups: Sequence[Group]) -> dict[str, Rows]:
-    """For each workload, the best total of each engine and compute unit on each machine."""
-    done = [group for group in groups if group.total_ms]
-    if len({group.machine.get("id") for group in done}) < 2:
-        return {}
-    by_work = defaultdict(list)
-    for group in done:
-        by_work[group.work].append(group)
-    tables: dict[str, Rows] = {}
-    for peers in sorted(by_work.values(), key=lambda some: -len(some)):
-        times: dict[str, dict[str, float]] = defaultdict(dict)
-        for group in sorted(peers, key=lambda one: -one.total_ms):
-            times[describe_machine(group)][_unit(group)] = group.total_ms
-        units = sorted({unit for row in times.values() for unit in row})
-        rows = [[name, *(number(row.get(unit)) for unit in units)] for name, row in times.items()]
-        name = work_name(peers[0])
-        tables[f"{name} #{len(tables) + 1}" if name in tables else name] = ["machine", *units], rows
-    return tables
-
-
-def describe_machine(group: Group) -> str:
-    machine = group.machine
-    if group.first.result.external:
-        return f"{machine.get('label') or group.first.result.external} (external)"
-    parts = filter(None, (machine.get("cpu"), (machine.get("gpu") or {}).get("name")))
-    return f"{machine_name(machine)}: {', '.join(parts)}"
-
-
-def _unit(group: Group) -> str:
-    words = (group.config.get(key) for key in ("engine", "provider", "precision"))
-    return " ".join(filter(None, words)) + f" {group.lossy} (lossy)" * bool(group.lossy)
-
-
-def _about(peers: Sequence[Group]) -> str:
-    best, *others = sorted(peers, key=lambda group: group.total_ms)
-    parts = [f"{work_name(best)}: {best.label} takes {number(best.total_ms)} ms"]
-    if others:
-        ratios = {group.label: best.over(group) for group in others}
-        level = [label for label, ratio in ratios.items() if ratio and ratio.verdict != "faster"]
-        if level:
-            more = f" and {len(level) - 3} more" if len(level) > 3 else ""
-            parts.append(f", which the data cannot tell from {', '.join(level[:3])}{more}")
-        else:
-            parts.append(", the fastest")
-        if best.baseline and best.speed_up and best.speed_up.verdict == "faster":
-            parts.append(f". It is {ratio_text(best.speed_up)} as fast as {best.baseline.label}")
-    if best.psnr_db is not None:
-        parts.append(f". Its picture is {best.psnr_db:.0f} dB from the stock one")
-    if best.lossy and (exact := next((group for group in others if not group.lossy), None)):
-        parts.append(f". With nothing lossy, {exact.label} leads at {number(exact.total_ms)} ms")
-    stages = {name: ms for name in ALL_STAGES if (ms := best.median_ms(name))}
-    if len(stages) > 2:
-        largest = max(stages, key=stages.__getitem__)
-        share = stages[largest] / sum(stages.values())
-        parts.append(f". The {largest} stage is {share:.0%} of its time")
-    peaks = {g.label: mb for g in peers if (mb := g.median(lambda result: result.peak_rss_mb))}
-    if len(peaks) > 1:
-        smallest = min(peaks, key=peaks.__getitem__)
-        parts.append(f". The least memory is {number(peaks[smallest])} MB, on {smallest}")
-    return "".join(parts) + "."
-
-
-def _setup_s(group: Group, name: str) -> float | None:
-    return group.median(lambda result: dict[str, Any](result.setup_s).get(name))
-
-
-def _one_off_s(group: Group) -> float:
-    first_s = max((_setup_s(group, "first_image") or 0) - group.total_ms / 1000, 0)
-    return first_s + sum(_setup_s(group, name) or 0 for name in ("export", "build", "load"))
-
-
-def _pay_off(group: Group) -> str:
-    if group.speed_up is None:
-        return "baseline" if group.baseline else "-"
-    if group.speed_up.verdict == "tie":
-        return "a tie"
-    images = images_to_pay_off(group)
-    return "never" if images is None else f"{images:,} image{'s' * (images > 1)}"
+def _peak_mb(cell: Group) -> float | None:
+    return cell.median(lambda result: result.peak_rss_mb)

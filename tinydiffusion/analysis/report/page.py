@@ -1,152 +1,282 @@
-"""One page that says what to run, and how sure that is."""
+"""The report: the answer for each workload first, and then the evidence."""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from PIL import Image, ImageChops
-
-from tinydiffusion.analysis import table
-from tinydiffusion.analysis.groups import Group
-from tinydiffusion.analysis.report import findings
-from tinydiffusion.analysis.report.document import (
-    Block,
-    Gallery,
-    Heading,
-    Picture,
-    Table,
-    to_html,
-    to_markdown,
-)
+from tinydiffusion.analysis.groups import Group, gather
+from tinydiffusion.analysis.report import figures, sheet, tables, words
+from tinydiffusion.analysis.report.figures import Plot
+from tinydiffusion.analysis.report.findings import Verdict, decide
+from tinydiffusion.analysis.report.rendering import File, render
+from tinydiffusion.analysis.report.tables import Table, Value
+from tinydiffusion.analysis.report.workloads import Workload, split, work_name
 from tinydiffusion.files import publish
-from tinydiffusion.result import REFERENCE
 
 PAGE = "report.html"
-MAX_PICTURES = 100
-THUMBNAIL = 192
-DIFFERENCE_GAIN = 8
-_PLOTS = {
-    "stages": ("Stages", "Where one generation's time goes."),
-    "latency": (
-        "Latency and memory",
-        "The line on a time is its 95% interval. On memory it is the range over rounds, or with "
-        "one round the deviation between images.",
-    ),
-    "scaling": (
-        "Scaling with resolution",
-        "Each line is one setting: up to ten, the lossless first.",
-    ),
-    "fidelity": (
-        "Speed against fidelity",
-        "Up and left is better, and 100 dB is identical. The line is the Pareto front: no "
-        "other cell is both faster and closer to the stock picture.",
-    ),
-}
+MAX_PLOTTED = 8  # workloads
+MAX_ALONE = 3  # more workloads of one cell than this share a table
 
 
-def write_report(groups: Sequence[Group], title: str, folder: Path) -> Path:
-    """The page, and beside it the same as Markdown with its PNG files."""
-    blocks = list(_blocks(groups))
+class Command(NamedTuple):
+    """What runs a cell again."""
+
+    line: str
+    prompts: File | None = None  # a file that the line names
+
+
+class Search(NamedTuple):
+    """What `tune` decided. Cells are named by their folders."""
+
+    summary: str
+    limits: str
+    winner: str | None
+    baseline: str | None
+    confirmed: Sequence[str]
+    verified: Sequence[str]
+    front: Sequence[str]
+    rejected: Mapping[str, str]
+    labels: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What only the sweeps' folders know."""
+
+    names: Mapping[str, str] = field(default_factory=dict)  # by `Group.sweep`
+    command: Callable[[Group], Command | None] = lambda cell: None
+    searches: Mapping[str, Search] = field(default_factory=dict)
+
+
+@dataclass
+class Section:
+    """One workload on the page."""
+
+    anchor: str
+    title: str
+    where: str
+    verdict: Verdict
+    command: Command | None
+    table: Table
+    notes: list[str]
+    warnings: list[str]
+    failures: Table | None
+    cold_starts: Table | None
+    plots: list[Plot]
+    contacts: list[sheet.Contact]
+    against: str
+
+
+@dataclass
+class Trials:
+    """What a search tried on its way, which is no evidence of speed."""
+
+    name: str
+    summary: str
+    limits: str
+    found: bool
+    plot: Plot | None
+    table: Table | None
+    failures: Table | None
+
+
+def write_report(
+    groups: Sequence[Group], title: str, folder: Path, sources: Sources | None = None
+) -> Path:
+    """The page, and beside it the same as Markdown with its files."""
+    sources = sources or Sources()
+    searches = [_trials(groups, key, sources, n) for n, key in enumerate(sources.searches)]
+    groups, winners = _without_screening(groups, sources.searches)
+    workloads = split(groups, sources.names)
+    alone = [workload for workload in workloads if len(workload.cells) == 1]
+    if len(alone) <= MAX_ALONE:
+        alone = []
+    shown = [workload for workload in workloads if workload not in alone]
+    per_cell = max(1, sheet.MAX_STRIPS // max(1, sum(len(one.cells) for one in workloads)))
+    sections, room = [], sheet.MAX_STRIPS
+    for index, workload in enumerate(shown):
+        winner = next((cell for cell in workload.cells if cell in winners), None)
+        sections.append(_section(workload, index, winner, sources, per_cell, room))
+        room -= sum(len(contact.strips) for contact in sections[-1].contacts)
+
+    lone = {one.cells[0]: Value(one.title, one.labels[one.cells[0]]) for one in alone}
+    lone_names = {cell: f"{label.text}: {label.note}" for cell, label in lone.items()}
+    placed = {cell for workload in shown for cell in workload.labels}
+    rest = {cell: _full_label(cell, sources) for cell in groups if cell not in placed}
+    values = {
+        "title": title,
+        "subtitle": _subtitle(groups, sources),
+        "searches": searches,
+        "sections": sections,
+        "lone": tables.plain_table(lone, "workload") if lone else None,
+        "lone_warnings": _warnings(lone_names),
+        "lone_contacts": sheet.contact_sheet(_first(lone_names, room), None, per_cell, "image"),
+        "failures": tables.failure_table(rest),
+        "scaling": figures.scaling_plot(groups),
+        "machines": tables.machine_tables(groups),
+        "software": tables.software_table(groups),
+        "unplotted": len(sections) > MAX_PLOTTED,
+        "most_plotted": MAX_PLOTTED,
+        "map_note": sheet.MAP_NOTE,
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    for block in blocks:
-        for picture in block.pictures if isinstance(block, Gallery) else [block]:
-            if isinstance(picture, Picture):
-                (folder / picture.file).write_bytes(picture.png)
-    publish(folder / "report.md", to_markdown(title, blocks).encode("utf-8", "replace"))
-    publish(folder / PAGE, to_html(title, blocks).encode("utf-8", "replace"))
+
+    def beside(file: File) -> str:
+        (folder / file.name).write_bytes(file.data)
+        return file.name
+
+    publish(folder / "report.md", render("report.md", beside=beside, **values))
+    publish(folder / PAGE, render(PAGE, **values))
     return folder / PAGE
 
 
-def _blocks(groups: Sequence[Group]) -> Iterator[Block]:
-    done = [group for group in groups if group.done]
-    yield from findings.sentences(groups)
-    if machines := findings.machine_tables(groups):
-        yield Heading("Machines")
-        yield "Total ms for one generation: the best of each engine and compute unit."
-        for name, rows in machines.items():
-            yield from (Heading(name, 3), Table(*rows))
-    if done:
-        yield from (Heading("Cells"), Table(*table.cell_rows(done)), " ".join(table.notes(groups)))
-    if warnings := table.warnings(groups):
-        yield Heading("Warnings")
-        yield from warnings
-    if failures := table.failures(groups):
-        yield from (
-            Heading("Cells that did not run"),
-            Table(["cell", "status", "cause"], failures, True),
-        )
-    if done:
-        yield from _plots(done)
-        yield from _pictures(done)
-    if (starts := findings.cold_starts(done))[1]:
-        yield Heading("Cold start")
-        yield (
-            "A cell pays off once the time that it saves on its baseline covers its extra export, "
-            "build, load and first image. Export and build are cached after the first time."
-        )
-        yield Table(*starts)
-    if setups := _setups(done):
-        yield from (Heading("Measured on"), Table(["machine", "software"], setups, True))
+def verdicts(groups: Sequence[Group], sources: Sources) -> list[tuple[Workload, Verdict]]:
+    """The report's answers, without the page."""
+    groups, winners = _without_screening(groups, sources.searches)
+    return [
+        (workload, decide(workload, next((c for c in workload.cells if c in winners), None)))
+        for workload in split(groups, sources.names)
+    ]
 
 
-def _plots(done: Sequence[Group]) -> Iterator[Block]:
-    from tinydiffusion.analysis.report import plots
-
-    for name, png in plots.draw(done).items():
-        title, caption = _PLOTS[name]
-        if name in ("stages", "latency") and len(done) > plots.MAX_BARS:
-            caption += f" It shows the first {plots.MAX_BARS} of {len(done)} cells."
-        yield from (Heading(title), caption, Picture(f"{name}.png", png, title))
-
-
-def _pictures(done: Sequence[Group]) -> Iterator[Block]:
-    folders = [(g, g.first.folder) for g in done if g.first.folder]
-    folders = [(group, folder) for group, folder in folders if (folder / "images/000.png").exists()]
-    pictures: list[Picture] = []
-    for group, folder in folders[:MAX_PICTURES]:
-        if strip := _strip(folder):
-            psnr = "not verified" if group.psnr_db is None else f"{group.psnr_db:.1f} dB"
-            prompt = next(iter(group.config["prompts"]), "")
-            caption = f"{group.label}: {psnr}. “{prompt[:120]}{'…' * (len(prompt) > 120)}”"
-            pictures.append(Picture(f"picture-{len(pictures):03d}.png", strip, caption))
-    if pictures:
-        some = f" These are the first {MAX_PICTURES} cells." * (len(folders) > MAX_PICTURES)
-        yield Heading("Pictures")
-        yield (
-            "From the left: the cell's first picture, the stock pipeline's in fp32, and their "
-            f"difference times {DIFFERENCE_GAIN}, which is black where they agree.{some}"
-        )
-        yield Gallery(pictures)
-
-
-def _strip(folder: Path) -> bytes | None:
-    try:
-        files = [file for file in (folder / "images/000.png", folder / REFERENCE) if file.exists()]
-        images = [Image.open(file, formats=["PNG"]).convert("RGB") for file in files]
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return None  # a damaged picture must not cost the whole report
-    if len(images) == 2 and images[0].size == images[1].size:
-        images.append(ImageChops.difference(*images).point(lambda value: value * DIFFERENCE_GAIN))
-    for image in images:
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
-    width, height = images[0].size
-    gap = max(1, width // 32)
-    strip = Image.new("RGB", (3 * width + 2 * gap, height), "white")
-    for place, image in enumerate(images):
-        strip.paste(image, (place * (width + gap), 0))
-    data = io.BytesIO()
-    strip.save(data, "PNG", compress_level=3)
-    return data.getvalue()
+def _section(
+    workload: Workload, index: int, winner: Group | None, sources: Sources, per_cell: int, room: int
+) -> Section:
+    verdict = decide(workload, winner)
+    names = {cell: workload.name(cell) for cell in workload.cells}
+    suffix = f"-{index + 1}" if index else ""
+    plots: list[Plot | None] = []
+    if index < MAX_PLOTTED:
+        plots.append(figures.time_plot(workload, verdict.winner, suffix))
+        if winner is None:  # a search has its own, with more cells
+            plots.append(figures.quality_plot(names, verdict.winner, suffix))
+        plots += figures.memory_plots(workload, suffix)
+    references = dict.fromkeys(c.quality.against for c in workload.cells if c.quality)
+    return Section(
+        anchor=f"workload-{index + 1}",
+        title=workload.title,
+        where=workload.where,
+        verdict=verdict,
+        command=sources.command(verdict.winner),
+        table=tables.cell_table(workload, verdict.winner if len(names) > 1 else None),
+        notes=_notes(workload),
+        warnings=_warnings(names),
+        failures=tables.workload_failures(workload),
+        cold_starts=tables.cold_start_table(workload),
+        plots=[plot for plot in plots if plot],
+        contacts=sheet.contact_sheet(
+            _first(names, room), verdict.winner, per_cell, f"image-{index + 1}"
+        ),
+        against=" or ".join(references),
+    )
 
 
-def _setups(done: Sequence[Group]) -> list[tuple[str, str]]:
-    setups: dict[tuple[str, str], None] = {}
-    for group in done:
-        if versions := group.machine.get("versions"):
-            software = ", ".join(f"{name} {version}" for name, version in versions.items())
-            setups[findings.describe_machine(group), f"{group.machine.get('os')}; {software}"] = (
-                None
-            )
-    return list(setups)
+def _first(names: Mapping[Group, str], most: int) -> dict[Group, str]:
+    return dict(list(names.items())[: max(0, most)])
+
+
+def _notes(workload: Workload) -> list[str]:
+    cells = workload.cells
+    found = ["Times are medians for one generation."]
+    baselines = dict.fromkeys(cell.baseline for cell in cells if cell.speed_up)
+    if names := [workload.name(cell) for cell in baselines if cell in workload.labels]:
+        each = ", each in its own sweep" if len(names) > 1 else ""
+        found.append(f"Speed-ups are of the total, against {words.listed(names)}{each}.")
+    if any(cell.speed_up and not cell.speed_up.one_round for cell in cells):
+        found.append("Their ranges are 95% intervals.")
+    if any(cell.quality for cell in cells):
+        found.append("dB is PSNR: the higher, the closer to the reference.")
+    if cells[0].first.result.random_weights:
+        found.append("With random weights, times and memory hold, but the images are noise.")
+    if cells[0].first.result.external:
+        found.append("Another tool measured these cells.")
+    return found
+
+
+def _warnings(names: Mapping[Group, str]) -> list[str]:
+    """Each once, with the cells that it is about unless that is all of them."""
+    about = defaultdict(list)
+    for cell, name in names.items():
+        for text in cell.warnings:
+            about[text].append(name)
+    return [
+        text if len(some) == len(names) else f"{words.listed(some)}: {text}"
+        for text, some in about.items()
+    ]
+
+
+def _full_label(cell: Group, sources: Sources) -> Value:
+    """For a cell that is in no workload's table."""
+    own = " ".join(filter(None, [cell.config["engine"], cell.lossy]))
+    plain = work_name([cell])
+    label = cell.label if len(sources.names) < 2 else own
+    sweep = sources.names.get(cell.sweep, "") if len(sources.names) > 1 else ""
+    return Value(label, "; ".join(filter(None, [plain, sweep])))
+
+
+def _subtitle(groups: Sequence[Group], sources: Sources) -> str:
+    parts = [words.count(len(groups), "cell")]
+    if missing := sum(not group.done for group in groups):
+        parts[0] += f", of which {missing} did not run"
+    if len(sources.names) > 1:
+        parts.append(words.listed(list(sources.names.values()), 8))
+    return " · ".join(parts) if groups else ""
+
+
+def _folder(cell: Group) -> set[str]:
+    return {member.folder.name for member in cell.members if member.folder}
+
+
+def _without_screening(
+    groups: Sequence[Group], searches: Mapping[str, Search]
+) -> tuple[list[Group], list[Group]]:
+    """Of a search, only its winner and baseline may be compared. Returns the winners too."""
+    if not searches:
+        return list(groups), []
+    kept = []
+    for group in groups:
+        search = searches.get(group.sweep)
+        if search is None:
+            kept += group.members
+        elif search.winner and _folder(group) & {search.winner, search.baseline}:
+            confirmed = {*search.confirmed, search.winner, search.baseline}
+            kept += [m for m in group.members if m.folder and m.folder.name in confirmed]
+    regrouped = gather(kept)
+    winners = [
+        g for g in regrouped if g.sweep in searches and searches[g.sweep].winner in _folder(g)
+    ]
+    return regrouped, winners
+
+
+def _trials(groups: Sequence[Group], key: str, sources: Sources, index: int) -> Trials:
+    search = sources.searches[key]
+    cells = [group for group in groups if group.sweep == key]
+
+    def among(folders: Sequence[str | None]) -> list[Group]:
+        return [cell for cell in cells if _folder(cell) & set(folders)]
+
+    names = {cell: search.labels.get(min(_folder(cell)), cell.label) for cell in cells}
+    labels = {}
+    for cell in cells:
+        kind = "screening"
+        if cell in among(search.verified):
+            kind = "confirmed" if cell in among(search.confirmed) else "verified in a few runs"
+        why = next((search.rejected[f] for f in _folder(cell) if f in search.rejected), "")
+        steps = words.count(cell.config["steps"], "step")
+        labels[cell] = Value(names[cell], "; ".join(filter(None, [f"{kind}, {steps}", why])))
+    verified = {cell: names[cell] for cell in among(search.verified) if cell.done}
+    winner = next(iter(among([search.winner])), None)
+    ran = {cell: label for cell, label in labels.items() if cell.done}
+    return Trials(
+        name=sources.names.get(key, key),
+        summary=search.summary,
+        limits=search.limits,
+        found=bool(search.winner),
+        plot=figures.quality_plot(verified, winner, f"-search-{index + 1}", among(search.front)),
+        table=tables.plain_table(ran, "trial") if ran else None,
+        failures=tables.failure_table(labels),
+    )

@@ -1,200 +1,261 @@
-"""The report's plots, as PNG. Each is None when the data has nothing for it."""
+"""The plots. Each is as wide as a phone, with its labels above its bars, so nothing is cut off."""
 
 from __future__ import annotations
 
 import io
-import statistics
+import re
+import textwrap
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
+from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from tinydiffusion.analysis.groups import Group, comparable, pareto_front
-from tinydiffusion.analysis.intervals import interval
-from tinydiffusion.analysis.labels import label_results
-from tinydiffusion.analysis.report.findings import MAX_WORKLOADS, work_name
-from tinydiffusion.analysis.table import number
-from tinydiffusion.result import ALL_STAGES, Result
+from tinydiffusion.analysis.report.rendering import visible
+from tinydiffusion.analysis.report.words import stage_name
 
-MAX_BARS = 100
-MAX_LINES = 10
-WIDTH_IN, ROW_IN = 10, 0.26
+# Lengths are in points, which the page shows as pixels.
+WIDTH, MARGIN, LINE, BAR, GAP, AXIS = 350, 4, 15, 12, 11, 40
+LINE_LETTERS = 44
+INK, FAINT = "#1c2430", "#5d6877"
+STAGE_COLOURS = {
+    "clip": "#e0b252",
+    "encode": "#b7a1d6",
+    "controlnet": "#7fb7a4",
+    "unet": "#3d5373",
+    "refiner": "#6f8fbf",
+    "vae": "#9db4d3",
+    "safety": "#d68f8f",
+    "other": "#ccd1d9",
+}
 _STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tinydiffusion",
     "text.parse_math": False,  # a label may hold a user's dollar signs
-    "font.size": 9,
+    "font.size": 12,
+    "text.color": INK,
+    "axes.labelcolor": FAINT,
+    "axes.labelsize": 11,
+    "axes.edgecolor": "#ccd1d9",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
-    "axes.grid": True,
-    "grid.color": "#e6e6e6",
+    "grid.color": "#e9ecf0",
+    **{f"{axis}tick.color": "#ccd1d9" for axis in "xy"},
+    **{f"{axis}tick.labelcolor": FAINT for axis in "xy"},
+    **{f"{axis}tick.labelsize": 11 for axis in "xy"},
     "legend.frameon": False,
+    "legend.fontsize": 11,
+    "legend.handlelength": 1,
+    "legend.handletextpad": 0.4,
+    "legend.columnspacing": 1.1,
+    "legend.borderpad": 0,
+    "legend.borderaxespad": 0.3,
 }
-_PALETTE = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#ee7733", "#009988")
-_STAGE_COLOURS = {"prep": "#bbbbbb", "serving": "#555555"} | dict(
-    zip(
-        ("unet", "vae", "clip", "controlnet", "encode", "refiner", "safety"), _PALETTE, strict=False
-    )
-)
 
 
-def draw(groups: Sequence[Group]) -> dict[str, bytes]:
-    done = [group for peers in comparable(groups) for group in peers]
-    plots: dict[str, Callable[[Sequence[Group]], Figure | None]] = {
-        "stages": _stages,
-        "latency": _latency_and_memory,
-        "scaling": _scaling,
-        "fidelity": _fidelity,
-    }
-    files = {}
-    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of missing glyphs
-        for name, plot in plots.items():
-            if figure := plot(done):
-                files[name] = _png(figure)
-    return files
+class Drawing(NamedTuple):
+    svg: Markup
+    png: bytes
 
 
-def _png(figure: Figure) -> bytes:
-    data = io.BytesIO()
-    figure.savefig(data, format="png", dpi=110, pil_kwargs={"compress_level": 3})
-    return data.getvalue()
+class Bar(NamedTuple):
+    label: str
+    colour: str
+    value: float
+    text: str
+    span: tuple[float, float] | None = None
+    parts: Mapping[str, float] | None = None  # by stage
 
 
-def _bar_chart(groups: Sequence[Group], panels: int) -> tuple[Figure, list[Any]]:
-    """Laid out by hand: fitting a hundred labels would take seconds."""
-    height = 1.15 + ROW_IN * len(groups)
-    labels = [_short(group.label) for group in groups]
-    figure = Figure((WIDTH_IN, height))
-    left = (0.3 + 0.068 * max(map(len, labels))) / WIDTH_IN
-    frame = {"left": left, "right": 0.97, "bottom": 0.5 / height, "top": 1 - 0.45 / height}
-    axes = list(figure.subplots(1, panels, squeeze=False, gridspec_kw=frame)[0])
-    for panel in axes:
-        panel.set(yticks=[], ylim=(len(groups) - 0.4, -0.6))
-        panel.grid(axis="y", visible=False)
-        panel.locator_params(axis="x", nbins=10 // panels)
-    for row, label in enumerate(labels):
-        place = axes[0].get_yaxis_transform()
-        axes[0].text(-0.01, row, label, ha="right", va="center", transform=place)
+class Dot(NamedTuple):
+    label: str
+    colour: str
+    x: float
+    y: float
+    on_front: bool
+    chosen: bool = False
+
+
+class Series(NamedTuple):
+    label: str
+    colour: str
+    points: Sequence[tuple[float, float]]
+
+
+def bars(rows: Sequence[Bar], unit: str) -> Drawing:
+    """A bar with parts is split by stage, and its colour goes to the dot before its label."""
+    with _styled():
+        stages = [name for name in STAGE_COLOURS if any(name in (r.parts or ()) for r in rows)]
+        figure, axes, places = _rows(rows, legend_lines=-(-len(stages) // 4))
+        for row, y in zip(rows, places, strict=True):
+            left = 0.0
+            for stage, width in (row.parts or {"": row.value}).items():
+                axes.barh(y, width, BAR, left, color=STAGE_COLOURS.get(stage, row.colour))
+                left += width
+        ends = [max(row.value, *(row.span or (0,))) for row in rows]
+        _spans(axes, rows, places)
+        for row, y, end in zip(rows, places, ends, strict=True):
+            axes.annotate(row.text, (end, y), (5, 0), textcoords="offset points", va="center")
+        axes.set(xlim=(0, max(ends) * 1.22), xlabel=unit)
+        axes.xaxis.set_major_formatter(_plain_numbers(max(ends)))
+        if stages:
+            keys = [Patch(color=STAGE_COLOURS[name], label=stage_name(name)) for name in stages]
+            figure.legend(handles=keys, loc="upper left", ncols=4)
+        return _draw(figure)
+
+
+def changes(rows: Sequence[Bar], unit: str) -> Drawing:
+    """Dots on both sides of zero."""
+    with _styled():
+        figure, axes, places = _rows(rows)
+        _spans(axes, rows, places)
+        for row, y in zip(rows, places, strict=True):
+            axes.vlines(0, y - BAR * 0.7, y + BAR * 0.7, color=FAINT, linewidth=1)
+            axes.plot(row.value, y, "o", color=row.colour, markersize=7, zorder=4)
+            axes.text(1, y, row.text, transform=axes.get_yaxis_transform(), ha="right", va="center")
+        ends = [-5, 5, *(end for row in rows for end in (row.value, *(row.span or ())))]
+        reach = max(ends) - min(ends)
+        axes.set(xlim=(min(ends) - reach * 0.05, max(ends) + reach * 0.3), xlabel=unit)
+        return _draw(figure)
+
+
+def front(dots: Sequence[Dot], y_label: str, best_y: float, most_named: int = 8) -> Drawing:
+    """`dots` come fastest first. The y axis runs up to `best_y`, whichever way that is."""
+    with _styled():
+        ranked = sorted(dots, key=lambda dot: (not dot.chosen, not dot.on_front))
+        named = [dot for dot in dots if dot in ranked[:most_named]]
+        handles = [
+            Line2D([], [], linestyle="", label=_wrapped(f"{place}  {dot.label}"), **_marker(dot))
+            for place, dot in enumerate(named, start=1)
+        ]
+        figure, axes = _xy(handles)
+        edge = [(dot.x, dot.y) for dot in dots if dot.on_front]
+        axes.plot(*zip(*edge, strict=True), drawstyle="steps-post", color=FAINT, linewidth=1)
+        for dot in dots:
+            axes.plot(dot.x, dot.y, **_marker(dot))
+        worst_y = max((dot.y for dot in dots), key=lambda y: abs(y - best_y))
+        reach, right = (best_y - worst_y) or (best_y or -1) / 5, max(d.x for d in dots) * 1.12
+        axes.set(xlim=(0, right), ylim=(worst_y - reach * 0.1, best_y + reach * 0.16))
+        axes.set(xlabel="total ms", ylabel=y_label)
+        axes.xaxis.set_major_formatter(_plain_numbers(right))
+        _number(axes, named, right * 0.07, abs(reach) * 0.09)
+        return _draw(figure)
+
+
+def scaling(lines: Sequence[Series], sizes: Mapping[float, str]) -> Drawing:
+    with _styled():
+        styles = []
+        for index, line in enumerate(lines):
+            shape = sum(other.colour == line.colour for other in lines[:index])
+            styles.append({"color": line.colour, "marker": "osD^vP"[shape % 6], "markersize": 5})
+        figure, axes = _xy(
+            [
+                Line2D([], [], label=_wrapped(line.label), **style)
+                for line, style in zip(lines, styles, strict=True)
+            ]
+        )
+        for line, style in zip(lines, styles, strict=True):
+            axes.plot(*zip(*line.points, strict=True), **style)
+        axes.set(xscale="log", xlabel="image size", ylabel="total ms", ylim=(0, None))
+        axes.margins(x=0.12)
+        shown = sorted(sizes)[:: -(-len(sizes) // 4)]
+        axes.set_xticks(shown, [sizes[pixels].replace("x", "\nx") for pixels in shown])
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(_plain_numbers(axes.get_ylim()[1]))
+        return _draw(figure)
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    """Matplotlib warns of glyphs that its own font lacks, but the browser draws the page's text."""
+    with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _wrapped(label: str) -> str:
+    """Letters outside Latin-1 may be twice as wide."""
+    label = visible(label)
+    wide = any(ord(letter) > 0x2E7F for letter in label)
+    return textwrap.fill(label, LINE_LETTERS // 2 if wide else LINE_LETTERS)
+
+
+def _rows(rows: Sequence[Bar], legend_lines: int = 0) -> tuple[Figure, Axes, list[float]]:
+    """Draws the labels. A unit of the y axis is a point, and the places are the bars' middles."""
+    labels = [_wrapped(row.label) for row in rows]
+    tops, places, depth = [], [], 0.0
+    for label in labels:
+        tops.append(depth)
+        depth += LINE * (label.count("\n") + 1) + 2
+        places.append(depth + BAR / 2)
+        depth += BAR + GAP
+    height = depth + AXIS + MARGIN + (legend_lines * (LINE + 2) + GAP if legend_lines else 0)
+    figure = Figure((WIDTH / 72, height / 72))
+    axes = figure.add_axes((8 / WIDTH, AXIS / height, 1 - 12 / WIDTH, depth / height))
+    axes.set(yticks=[], ylim=(depth, 0))
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    left = axes.get_yaxis_transform()
+    for row, label, top in zip(rows, labels, tops, strict=True):
+        axes.plot(0.012, top + 7, "o", color=row.colour, markersize=7, transform=left)
+        axes.text(0.038, top + 1, label, va="top", transform=left)
+    return figure, axes, places
+
+
+def _spans(axes: Axes, rows: Sequence[Bar], places: Sequence[float]) -> None:
+    for row, y in zip(rows, places, strict=True):
+        if row.span:
+            axes.plot(row.span, (y, y), color="white", linewidth=3, alpha=0.7)
+            axes.plot(row.span, (y, y), color=INK, linewidth=1.2, marker="|", gid="interval")
+
+
+def _xy(legend: Sequence[Line2D]) -> tuple[Figure, Axes]:
+    lines = sum(str(handle.get_label()).count("\n") + 1 for handle in legend)
+    figure = Figure((WIDTH / 72, (230 + 16.5 * lines) / 72), layout="constrained")
+    axes = figure.subplots()
+    axes.grid()
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    figure.legend(handles=legend, loc="outside lower left")
     return figure, axes
 
 
-def _short(label: str) -> str:
-    return label if len(label) <= 80 else f"{label[:45]}…{label[-34:]}"
+def _marker(dot: Dot) -> dict[str, Any]:
+    return {
+        "marker": "*" if dot.chosen else "o",
+        "markersize": 13 if dot.chosen else 7,
+        "color": dot.colour,
+        "markerfacecolor": dot.colour if dot.on_front or dot.chosen else "white",
+        "markeredgewidth": 1.4,
+    }
 
 
-def _legend(figure: Figure, colours: dict[str, str]) -> None:
-    patches = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    figure.legend(handles=patches, loc="upper right", ncols=min(len(patches), 9))
+def _number(axes: Axes, dots: Sequence[Dot], near_x: float, near_y: float) -> None:
+    """Dots that lie together share a note, such as 2,3."""
+    notes: dict[Dot, list[str]] = {}
+    for place, dot in enumerate(dots, start=1):
+        near = (d for d in notes if abs(d.x - dot.x) < near_x and abs(d.y - dot.y) < near_y)
+        notes.setdefault(next(near, dot), []).append(str(place))
+    for dot, places in notes.items():
+        offset = {"textcoords": "offset points", "ha": "center", "fontsize": 11}
+        axes.annotate(",".join(places), (dot.x, dot.y), (0, 8), **offset)
 
 
-def _stages(done: Sequence[Group]) -> Figure | None:
-    groups = [group for group in done if group.median_ms("unet")][:MAX_BARS]
-    if not groups:
-        return None
-    figure, (axes,) = _bar_chart(groups, 1)
-    ends, used = [0.0] * len(groups), {}
-    for stage in ALL_STAGES:
-        widths = [group.median_ms(stage) or 0 for group in groups]
-        if any(widths):
-            used[stage] = _STAGE_COLOURS[stage]
-            axes.barh(range(len(groups)), widths, 0.7, ends, color=used[stage])
-            ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    for row, (group, end) in enumerate(zip(groups, ends, strict=True)):
-        axes.text(end, row, f" {number(group.total_ms)}", va="center")
-    axes.set(xlabel="ms for one generation", xlim=(0, max(ends) * 1.12))
-    _legend(figure, used)
-    return figure
+def _plain_numbers(largest: float) -> StrMethodFormatter:
+    return StrMethodFormatter("{x:,.0f}" if largest >= 10 else "{x:g}")
 
 
-def _latency_and_memory(done: Sequence[Group]) -> Figure | None:
-    if not (groups := done[:MAX_BARS]):
-        return None
-    engines = dict.fromkeys(group.config["engine"] for group in groups)
-    colours = {engine: _PALETTE[i % len(_PALETTE)] for i, engine in enumerate(engines)}
-    panels = {"total ms": [(g.total_ms, interval(g.samples("total"))) for g in groups]}
-    for kind, title in (("rss", "peak resident MB"), ("gpu", "peak GPU MB")):
-        bars = [_memory(group, kind) for group in groups]
-        if any(peak for peak, _ in bars):
-            panels[title] = bars
-    figure, axes = _bar_chart(groups, len(panels))
-    for panel, (title, bars) in zip(axes, panels.items(), strict=True):
-        values = [value for value, _ in bars]
-        panel.barh(
-            range(len(bars)), values, 0.7, color=[colours[g.config["engine"]] for g in groups]
-        )
-        spans = [(row, *span) for row, (_, span) in enumerate(bars) if span]
-        if spans:
-            panel.hlines(*zip(*spans, strict=True), color="black", linewidth=1.2)
-        panel.set(xlabel=title, xlim=(0, max(values) * 1.3))
-    _legend(figure, colours)
-    return figure
-
-
-def _memory(group: Group, kind: str) -> tuple[float, tuple[float, float] | None]:
-    """The range over rounds, or with one round a deviation of the later images' peaks."""
-
-    def peak(result: Result) -> float | None:
-        return result.peak_rss_mb if kind == "rss" else result.peak_gpu_mb
-
-    if not (peaks := group.values(peak)):
-        return 0.0, None
-    middle = statistics.median(peaks)
-    spread = group.done[0].memory.get(kind, {}).get("later_std_mb") or 0
-    return middle, (min(peaks), max(peaks)) if len(peaks) > 1 else (
-        middle - spread,
-        middle + spread,
-    )
-
-
-def _scaling(done: Sequence[Group]) -> Figure | None:
-    series = defaultdict(list)
-    for group in sorted(done, key=lambda one: (bool(one.lossy), one.total_ms)):
-        if group.config.get("height"):
-            rest = {k: v for k, v in group.config.items() if k not in ("height", "width")}
-            series[str((group.sweep, group.machine.get("id"), rest))].append(group)
-    lines = [line for line in series.values() if len({_pixels(g) for g in line}) > 1][:MAX_LINES]
-    if not lines:
-        return None
-    figure = Figure((WIDTH_IN, 4), layout="constrained")
-    axes = figure.subplots()
-    sizeless = [line[0].first.result.with_config(height=None) for line in lines]
-    for line, label in zip(lines, label_results(sizeless), strict=True):
-        line.sort(key=_pixels)
-        axes.plot([*map(_pixels, line)], [g.total_ms for g in line], "o-", label=_short(label))
-    sizes = {_pixels(g): f"{g.config['width']}x{g.config['height']}" for ln in lines for g in ln}
-    axes.set(xscale="log", xlabel="picture size", ylabel="total ms", ylim=(0, None))
-    axes.set_xticks(list(sizes), list(sizes.values()))
-    axes.minorticks_off()
-    figure.legend(loc="outside right upper")
-    return figure
-
-
-def _pixels(group: Group) -> int:
-    return int(group.config["height"] * group.config["width"])
-
-
-def _fidelity(done: Sequence[Group]) -> Figure | None:
-    sets = [[group for group in peers if group.psnr_db is not None] for peers in comparable(done)]
-    sets = sorted(filter(None, sets), key=lambda peers: -len(peers))[:MAX_WORKLOADS]
-    if not sets:
-        return None
-    figure = Figure((WIDTH_IN, 2.8 * len(sets)), layout="constrained")
-    for index, peers in enumerate(sets, start=1):
-        axes, front = figure.add_subplot(len(sets), 1, index), pareto_front(peers)
-        axes.plot(*_points(peers), "o", color="#aaaaaa", markersize=4)
-        axes.plot(*_points(front), drawstyle="steps-post", color="black", linewidth=1)
-        named = [*front, *(group for group in peers if group not in front)][: len(_PALETTE)]
-        for group, colour in zip(named, _PALETTE, strict=False):
-            axes.plot(*_points([group]), "o", color=colour, label=_short(group.label))
-        axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
-        slowest = max(group.total_ms for group in peers)
-        axes.set(title=work_name(peers[0]), xlabel="total ms", ylabel="PSNR, dB")
-        axes.set(xlim=(0, slowest * 1.1), ylim=(0, 105))
-    return figure
-
-
-def _points(groups: Sequence[Group]) -> tuple[list[float], list[float]]:
-    return [group.total_ms for group in groups], [group.psnr_db or 0 for group in groups]
+def _draw(figure: Figure) -> Drawing:
+    svg, png = io.StringIO(), io.BytesIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.set_layout_engine("none")  # it is laid out by now
+    figure.savefig(png, format="png", dpi=110, pil_kwargs={"compress_level": 3})
+    inline = re.sub(r"<style.*?</style>", "", svg.getvalue(), flags=re.DOTALL)  # it styles `*`
+    return Drawing(Markup(inline[inline.index("<svg") :]), png.getvalue())

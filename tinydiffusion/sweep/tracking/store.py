@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from filelock import FileLock
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
+from tinydiffusion.sweep.tracking.views import SWEEPS, runs_route
 
 _CLIENT_DEFAULTS = {
     # One call to a dead server would block for 4 minutes. A retry could also create a run twice.
@@ -83,19 +86,29 @@ class Store:
             mlflow.set_tracking_uri(self.uri)  # traces ignore the client's own URI
             return mlflow.MlflowClient(self.uri)
 
-    def experiment_id(self, client: Any) -> str:
+    def experiment_id(self, client: Any, warn: Callable[[str], None]) -> str:
+        """MLflow keeps a deleted experiment's name, so its place is taken by NAME-2, and so on."""
+        with self._alone():
+            names = (f"{self.experiment}-{number}" for number in itertools.count(2))
+            found = self._get_or_create(client, self.experiment)
+            while found.lifecycle_stage == "deleted":
+                found = self._get_or_create(client, next(names))
+        if found.name != self.experiment:
+            warn(f"MLflow's experiment {self.experiment} was deleted. Logging to {found.name}.")
+        return str(found.experiment_id)
+
+    def _get_or_create(self, client: Any, name: str) -> Any:
         from mlflow.exceptions import MlflowException
 
-        with self._alone():
-            if client.get_experiment_by_name(self.experiment) is None:
-                artifacts = self.database and (self.database.parent / "mlartifacts").as_uri()
-                try:
-                    kind = {"mlflow.experimentKind": "custom_model_development"}
-                    client.create_experiment(self.experiment, artifacts, kind)
-                except MlflowException as error:
-                    if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was faster
-                        raise
-            return str(client.get_experiment_by_name(self.experiment).experiment_id)
+        if client.get_experiment_by_name(name) is None:
+            artifacts = self.database and (self.database.parent / "mlartifacts").as_uri()
+            try:
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                client.create_experiment(name, artifacts, kind)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was faster
+                    raise
+        return client.get_experiment_by_name(name)
 
     def _alone(self) -> Any:
         """Processes that create a database or an experiment together crash."""
@@ -119,14 +132,12 @@ def children(client: Any, experiment_id: str, run_id: str) -> list[Any]:
     return search(client, experiment_id, "mlflow.parentRunId", run_id)
 
 
-def table_link(address: str, ids: dict[str, str]) -> str:
-    """If MLflow stops reading the saved view, this still opens the experiment's runs."""
+def table_link(address: str, ids: dict[str, str], every_sweep: bool = False) -> str:
+    """For any server. If MLflow stops reading the saved view, this still opens the runs."""
     if "run_id" not in ids:
         return address
-    return (
-        f"{address.rstrip('/')}/#/experiments/{ids['experiment_id']}/runs"
-        f"?workflowType=machine_learning&viewStateShareKey={ids['run_id']}"
-    )
+    key = SWEEPS if every_sweep else ids["run_id"]
+    return f"{address.rstrip('/')}{runs_route(ids['experiment_id'])}&viewStateShareKey={key}"
 
 
 def _create_database(path: Path) -> None:

@@ -7,25 +7,30 @@ from __future__ import annotations
 
 import json
 import shlex
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tinydiffusion.analysis.groups import Stored, gather
 from tinydiffusion.analysis.rows import metrics, parameters
 from tinydiffusion.engines.profiling import TABLE, TRACE
 from tinydiffusion.errors import first_line
 from tinydiffusion.files import digest, scrub
 from tinydiffusion.result import REFERENCE, Result
-from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.folder import Sweep, in_grid_order
 from tinydiffusion.sweep.process import LOG
+from tinydiffusion.sweep.reporting import REPORT
+from tinydiffusion.sweep.tracking import summary
 from tinydiffusion.sweep.tracking.store import Store, children, search
+from tinydiffusion.sweep.tracking.views import SWEEPS, view
 
-REPORT = "report"
 UNDELIVERED = ".undelivered"  # in a sweep's folder until its parent run is closed
 MAX_VALUE_LENGTH = 5_000  # MLflow cuts longer ones; result.json, an artifact, has them whole
-_METRIC_COLUMNS = ("total_ms", "clip_ms", "unet_ms", "vae_ms", "peak_rss_mb", "psnr_db")
+IMAGE = "image.png"  # MLflow compares only a run's top files, in the order of their names
 
 
 class Tracker:
@@ -40,10 +45,12 @@ class Tracker:
         self.logged = 0
         self._earlier: dict[str, Any] = {}  # each cell's run from before this command
         self._in_flight: str | None = None
+        self._results: dict[Path, Result] = {}
 
     def log(self, label: str, folder: Path, result: Result) -> None:
         if not self.reachable:
             return
+        self._results[folder] = result
         with self._forgiving():
             if self.client is None:
                 self._open(result)
@@ -68,7 +75,9 @@ class Tracker:
                     self.client.log_artifact(run_id, str(file))
                 if (path / REPORT).is_dir():
                     self.client.log_artifacts(run_id, str(path / REPORT), REPORT)
-                self.client.set_terminated(run_id, status)
+                self._log_findings(run_id, status)
+                ends = [summary.cell_span_ms(result)[1] for result in self._results.values()]
+                self.client.set_terminated(run_id, status, max(filter(None, ends), default=None))
                 (path / UNDELIVERED).unlink(missing_ok=True)
 
     @contextmanager
@@ -77,9 +86,12 @@ class Tracker:
             yield
         except Exception as error:  # from MLflow, SQLAlchemy, the HTTP client or an artifact store
             self.reachable = False
+            path = self.sweep.path
+            if path.is_relative_to(Path.cwd()):
+                path = path.relative_to(Path.cwd())
             self.warn(
                 f"warning: MLflow failed ({scrub(first_line(error))[:200]}). The results are kept "
-                f"as files. To log them later: tinydiffusion import outputs/{self.sweep.path.name}"
+                f"as files. To log them later: tinydiffusion import {shlex.quote(str(path))}"
             )
 
     def _open(self, first: Result | None) -> None:
@@ -91,22 +103,22 @@ class Tracker:
             sweep.mlflow = self.store.record
             sweep.save()
         self.client = self.store.connect(self.patient)
-        experiment_id = self.store.experiment_id(self.client)
+        experiment_id = self.store.experiment_id(self.client, self.warn)
         sweep_id = digest([sweep.path.name, sweep.created])
         if parents := search(self.client, experiment_id, "sweep_id", sweep_id):
             run_id = parents[0].info.run_id
         else:
-            model = (
-                first.config["model"] + " (random weights)" * first.random_weights if first else ""
-            )
             command = shlex.join(["tinydiffusion", *sweep.command])[:MAX_VALUE_LENGTH]
             tags = {"command": command, "sweep_id": sweep_id}
-            name = f"{model} {sweep.path.name}".strip()
-            run_id = self.client.create_run(experiment_id, run_name=name, tags=tags).info.run_id
+            starts = [round(sweep.created * 1000), first and summary.cell_span_ms(first)[0]]
+            name = summary.sweep_run_name(sweep, first)[:MAX_VALUE_LENGTH]
+            run = self.client.create_run(experiment_id, min(filter(None, starts)), tags, name)
+            run_id = run.info.run_id
         sweep.mlflow = self.store.record | {"experiment_id": experiment_id, "run_id": run_id}
         sweep.save()
-        key = f"mlflow.sharedViewState.{run_id}"
-        self.client.set_experiment_tag(experiment_id, key, json.dumps(_view(run_id)))
+        for key, state in ((run_id, view(run_id)), (SWEEPS, view(None))):
+            tag = f"mlflow.sharedViewState.{key}"
+            self.client.set_experiment_tag(experiment_id, tag, json.dumps(state))
         for run in children(self.client, experiment_id, run_id) if parents else ():
             if run.info.status == "RUNNING" or "result_id" not in run.data.tags:
                 self._discard(run.info.run_id)
@@ -118,11 +130,33 @@ class Tracker:
         self.client.set_terminated(run_id, "KILLED")
         self.client.delete_run(run_id)
 
+    def _log_findings(self, run_id: str, status: str) -> None:
+        """The sweep's settings and best times, so that two sweeps can be compared."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        folders = in_grid_order(list(self._results))
+        if not folders:
+            return
+        groups = gather(Stored(self.sweep.path.name, f, self._results[f]) for f in folders)
+        values, tags = summary.sweep_findings(groups)
+        # A parameter cannot be changed, so a sweep that may be resumed has none yet.
+        results = [self._results[folder] for folder in folders]
+        settings = {} if status == "KILLED" else summary.sweep_settings(results)
+        logged, now_ms = self.client.get_run(run_id).data.params, int(time.time() * 1000)
+        self.client.log_batch(
+            run_id,
+            [Metric(key, value, now_ms, 0) for key, value in values.items()],
+            [Param(k, v[:MAX_VALUE_LENGTH]) for k, v in settings.items() if k not in logged],
+            [RunTag(key, value[:MAX_VALUE_LENGTH]) for key, value in tags.items()],
+        )
+
     def _log_child(self, label: str, folder: Path, result: Result) -> None:
         from mlflow.entities import Metric, Param
 
         tags = {
             "mlflow.parentRunId": self.sweep.mlflow["run_id"],
+            "mlflow.note.content": summary.cell_description(result, self.sweep),
+            "image": summary.image_words(result),
             "status": result.status,
             "error": result.error,
             "warnings": " ".join(result.warnings),
@@ -135,14 +169,17 @@ class Tracker:
             "cpu": result.machine.get("cpu"),
             "gpu": (result.machine.get("gpu") or {}).get("name"),
         }
+        start_ms, end_ms = summary.cell_span_ms(result)
+        now_ms = int(time.time() * 1000)
         run_id = self.client.create_run(
             self.sweep.mlflow["experiment_id"],
+            start_time=start_ms or now_ms,
             run_name=label,
             tags={key: str(value)[:MAX_VALUE_LENGTH] for key, value in tags.items() if value},
         ).info.run_id
         self._in_flight = run_id
-        now_ms = int(time.time() * 1000)
-        values = [Metric(key, value, now_ms, 0) for key, value in metrics(result).items()]
+        figures = summary.headline_metrics(result) | metrics(result)
+        values = [Metric(key, value, now_ms, 0) for key, value in figures.items()]
         for stage, samples in result.samples_ms.items():
             values += [Metric(f"samples/{stage}_ms", v, now_ms, i) for i, v in enumerate(samples)]
         params = [Param(k, str(v)[:MAX_VALUE_LENGTH]) for k, v in parameters(result).items()]
@@ -150,13 +187,18 @@ class Tracker:
         for name in ("result.json", LOG, TABLE, TRACE, REFERENCE):
             if (folder / name).exists():
                 self.client.log_artifact(run_id, str(folder / name))
-        if (folder / "images").is_dir():
-            self.client.log_artifacts(run_id, str(folder / "images"), "images")
+        for name in ("images", "references"):
+            if (folder / name).is_dir():
+                self.client.log_artifacts(run_id, str(folder / name), name)
+        if (folder / "images/000.png").exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                copy = shutil.copyfile(folder / "images/000.png", Path(scratch, IMAGE))
+                self.client.log_artifact(run_id, str(copy))
         if result.samples_ms:
             self._log_waterfall(run_id, label, result)
         self.client.set_tag(run_id, "result_id", result.id)  # last, so it marks a whole run
         status = {"ok": "FINISHED", "failed": "FAILED", "unsupported": "KILLED"}[result.status]
-        self.client.set_terminated(run_id, status)
+        self.client.set_terminated(run_id, status, end_ms or now_ms)
         self._in_flight = None
 
     def _log_waterfall(self, run_id: str, label: str, result: Result) -> None:
@@ -178,18 +220,3 @@ class Tracker:
             cursor_ns += round(result.samples_ms[stage][run] * 1e6)
             span.end(end_time_ns=cursor_ns)
         root.end(outputs={"total_ms": totals[run]}, end_time_ns=cursor_ns)
-
-
-def _view(parent_id: str) -> dict[str, Any]:
-    """The UI's own, undocumented, format for a shared table."""
-    return {
-        "searchFilter": f"tags.`mlflow.parentRunId` = '{parent_id}'",
-        "selectedColumns": [
-            *(f"metrics.`{name}`" for name in _METRIC_COLUMNS),
-            "params.`weights`",
-            "tags.`status`",
-        ],
-        "runsExpanded": {parent_id: True},
-        "orderByKey": "metrics.`total_ms`",
-        "orderByAsc": True,
-    }

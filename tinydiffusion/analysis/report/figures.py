@@ -1,0 +1,165 @@
+"""Chooses a report's plots, and captions them. Matplotlib is imported only to draw one."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from markupsafe import Markup
+
+from tinydiffusion.analysis.groups import Group, pareto_front
+from tinydiffusion.analysis.intervals import interval
+from tinydiffusion.analysis.labels import label_results
+from tinydiffusion.analysis.report.findings import largest_stage
+from tinydiffusion.analysis.report.rendering import File, engine_colour
+from tinydiffusion.analysis.report.workloads import Workload
+from tinydiffusion.analysis.table import number
+from tinydiffusion.result import MAX_PSNR_DB, Result
+
+if TYPE_CHECKING:
+    from tinydiffusion.analysis.report.plots import Drawing
+
+MAX_BARS = 20
+MAX_LINES = 10
+
+
+class Plot(NamedTuple):
+    title: str
+    caption: str
+    svg: Markup
+    file: File
+
+    @classmethod
+    def of(cls, name: str, title: str, caption: str, drawing: Drawing) -> Plot:
+        return cls(title, caption, drawing.svg, File(f"{name}.png", drawing.png))
+
+
+def time_plot(workload: Workload, winner: Group, suffix: str) -> Plot:
+    from tinydiffusion.analysis.report import plots
+
+    rows = []
+    for cell in _barred(workload):
+        parts = {name: ms for name in plots.STAGE_COLOURS if (ms := _stage_ms(cell, name))}
+        # Medians need not add up, and the bar must end at the total.
+        scale = min(1, cell.total_ms / (sum(parts.values()) or 1))
+        parts = {name: ms * scale for name, ms in parts.items()}
+        parts["other"] = max(0, cell.total_ms - sum(parts.values()))
+        span = interval(cell.samples("total"))
+        label, total = workload.name(cell), cell.total_ms
+        rows.append(plots.Bar(label, _colour(cell), total, number(total), span, parts))
+    caption = []
+    if largest := largest_stage(winner):
+        caption.append(f"In {workload.name(winner)}, {largest[0]} takes {largest[1]:.0%} of it.")
+    if any(row.span for row in rows):
+        caption.append("A line is the total's 95% interval.")
+    if len(workload.cells) > MAX_BARS:
+        caption.append(f"These are the fastest {MAX_BARS} of {len(workload.cells)} cells.")
+    drawing = plots.bars(rows, "ms for one generation")
+    return Plot.of(f"stages{suffix}", "Where the time goes", " ".join(caption), drawing)
+
+
+def memory_plots(workload: Workload, suffix: str) -> list[Plot]:
+    from tinydiffusion.analysis.report import plots
+
+    found = []
+    for kind, title in (("rss", "Peak resident memory"), ("gpu", "Peak GPU memory")):
+        rows = [
+            plots.Bar(workload.name(cell), _colour(cell), peak[0], number(peak[0]), peak[1])
+            for cell in _barred(workload)
+            if (peak := _memory(cell, kind))
+        ]
+        if len(rows) > 1:
+            caption = "A line is the range over rounds, or in one round the deviation over images."
+            if not any(row.span for row in rows):
+                caption = ""
+            found.append(Plot.of(f"memory-{kind}{suffix}", title, caption, plots.bars(rows, "MB")))
+    return found
+
+
+def quality_plot(
+    names: Mapping[Group, str], winner: Group | None, suffix: str, front: Collection[Group] = ()
+) -> Plot | None:
+    """A `front` that is given was chosen by the perceptual distance, if the cells have one."""
+    from tinydiffusion.analysis.report import plots
+
+    known = {cell: quality for cell in names if (quality := cell.quality)}
+    if len(known) < 2 or len({quality.fixed for quality in known.values()}) > 1:
+        return None
+    perceptual = bool(front) and all(q.perceptual is not None for q in known.values())
+    front = front or pareto_front(list(known))
+    dots = [
+        plots.Dot(
+            names[cell],
+            _colour(cell),
+            cell.total_ms,
+            (known[cell].perceptual if perceptual else known[cell].psnr_db) or 0,
+            cell in front,
+            cell is winner,
+        )
+        for cell in sorted(known, key=lambda one: one.total_ms)
+    ]
+    if perceptual:
+        drawing = plots.front(dots, "perceptual distance (0 is identical)", 0)
+    else:
+        drawing = plots.front(dots, f"PSNR, dB ({MAX_PSNR_DB:g} is identical)", MAX_PSNR_DB)
+    caption = (
+        f"Against {next(iter(known.values())).against}. Up and left is better. No other cell beats "
+        "one on the line in both."
+    )
+    if winner in known:
+        caption += " The star is the one to run."
+    return Plot.of(f"fidelity{suffix}", "Speed against fidelity", caption, drawing)
+
+
+def scaling_plot(groups: Sequence[Group]) -> Plot | None:
+    series = defaultdict(list)
+    for cell in sorted(groups, key=lambda one: (bool(one.lossy), one.total_ms)):
+        if cell.total_ms and cell.config.get("height"):
+            rest = {k: v for k, v in cell.config.items() if k not in ("height", "width")}
+            series[str((cell.sweep, cell.machine.get("id"), rest))].append(cell)
+    lines = [line for line in series.values() if len(set(map(_pixels, line))) > 1][:MAX_LINES]
+    if not lines:
+        return None
+    from tinydiffusion.analysis.report import plots
+
+    labels = label_results([line[0].first.result.with_config(height=None) for line in lines])
+    drawn = [
+        plots.Series(label, _colour(line[0]), sorted((_pixels(c), c.total_ms) for c in line))
+        for line, label in zip(lines, labels, strict=True)
+    ]
+    cells = [cell for line in lines for cell in line]
+    sizes = {_pixels(c): f"{c.config['width']}x{c.config['height']}" for c in cells}
+    caption = f"Each line is one setting: up to {MAX_LINES}, the lossless first."
+    return Plot.of("scaling", "Scaling with resolution", caption, plots.scaling(drawn, sizes))
+
+
+def _barred(workload: Workload) -> Sequence[Group]:
+    return workload.cells[:MAX_BARS]
+
+
+def _colour(cell: Group) -> str:
+    return engine_colour(cell.config["engine"])
+
+
+def _stage_ms(cell: Group, name: str) -> float | None:
+    return None if name == "other" else cell.median_ms(name)
+
+
+def _pixels(cell: Group) -> float:
+    return float(cell.config["height"] * cell.config["width"])
+
+
+def _memory(cell: Group, kind: str) -> tuple[float, tuple[float, float] | None] | None:
+    def peak(result: Result) -> float | None:
+        return result.peak_rss_mb if kind == "rss" else result.peak_gpu_mb
+
+    peaks = cell.values(peak)
+    if not any(peaks):
+        return None
+    middle = statistics.median(peaks)
+    if len(peaks) > 1:
+        return middle, (min(peaks), max(peaks))
+    spread = cell.done[0].memory.get(kind, {}).get("later_std_mb")
+    return middle, (max(0, middle - spread), middle + spread) if spread else None

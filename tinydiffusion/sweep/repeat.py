@@ -1,0 +1,85 @@
+"""The command that runs a stored cell again, with only the keys that it needs."""
+
+from __future__ import annotations
+
+import functools
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from tinydiffusion.analysis.report.page import Command
+from tinydiffusion.analysis.report.rendering import File
+from tinydiffusion.cell import DEFAULTS, KEYS
+from tinydiffusion.config.prompts import BUILT_IN
+from tinydiffusion.files import CONF, digest
+from tinydiffusion.result import Result
+
+_ALWAYS = ("model", "engine", "provider", "precision")
+
+
+def repeat_command(result: Result, sweep_command: Sequence[str] = ()) -> Command | None:
+    """None for another tool's result. `sweep_command` may name a folder with the user's groups."""
+    if result.external:
+        return None
+    config = result.config
+    model, engine = _group("model", config["model"]), _group("engine", config["engine"])
+    usual = DEFAULTS | {
+        "scheduler": "default",
+        "height": model.get("resolution"),
+        "width": config.get("height"),
+        "steps": model.get("steps"),
+        "guidance": model.get("guidance"),
+        "threads": result.machine.get("physical_cores"),
+    }
+    if config["weights"] not in ("pretrained", "random"):  # a checkpoint has its own size
+        del usual["height"]
+    typed = [name for name, key in KEYS.items() if key.kind != "derived"]
+    settings = {name: config[name] for name in _ALWAYS if config.get(name, "auto") != "auto"}
+    for name in ("scheduler", *typed):
+        if config.get(name) not in (None, [], usual.get(name)):
+            settings[name] = config[name]
+    if "width" in settings:  # alone, it would give a square
+        settings["height"] = config["height"]
+    if model and config.get("hub_id") != model.get("hub_id"):
+        settings["model.hub_id"] = config.get("hub_id")
+    if config.get("accelerated"):
+        settings["scheduler.accelerated"] = True
+    for name, value in (config["options"] | {"python": config.get("python")}).items():
+        if value != engine.get(name):
+            settings[f"engine.{name}"] = value
+
+    prompts, file = list(config["prompts"]), None
+    if len(prompts) == 1 and prompts[0].isprintable():
+        settings["prompt"] = prompts[0]
+    elif prompts != list(model.get("prompts") or BUILT_IN):
+        lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+        file = File(f"prompts-{digest(prompts)[:6]}.jsonl", lines.encode(), "application/jsonl")
+        settings["prompts_file"] = file.name
+    words = [f"{name}={shlex.quote(_text(value))}" for name, value in settings.items()]
+    return Command(" ".join(["tinydiffusion", *_config_dir(sweep_command), *words]), file)
+
+
+@functools.cache
+def _group(group: str, name: str) -> Mapping[str, Any]:
+    """Empty unless the file is one of ours."""
+    for file in (CONF / group).glob("*.yaml"):
+        if file.stem == name:
+            return dict(yaml.safe_load(file.read_bytes()))
+    return {}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return "+".join(map(str, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _config_dir(command: Sequence[str]) -> list[str]:
+    for word, following in zip(command, [*command[1:], ""], strict=False):
+        flag, _, value = word.partition("=")
+        if flag in ("--config-dir", "-cd"):
+            return ["--config-dir", shlex.quote(value or following)]
+    return []

@@ -1,0 +1,114 @@
+"""What a run shows before it is opened: its name, times, description and leading metrics."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+
+from tinydiffusion.analysis.groups import Group
+from tinydiffusion.analysis.report.page import verdicts
+from tinydiffusion.analysis.report.rendering import markdown_code, markdown_text
+from tinydiffusion.analysis.rows import metrics, parameters
+from tinydiffusion.result import Result
+from tinydiffusion.sweep.folder import Sweep
+from tinydiffusion.sweep.repeat import repeat_command
+from tinydiffusion.sweep.reporting import sources_of, sweep_name
+from tinydiffusion.sweep.tracking.views import HEADLINE_METRICS
+
+MAX_WORKLOADS = 12
+
+
+def headline_metrics(result: Result) -> dict[str, float]:
+    exact = metrics(result)
+    return {name: _rounded(exact[key]) for name, key in HEADLINE_METRICS.items() if key in exact}
+
+
+def cell_span_ms(result: Result) -> tuple[int | None, int | None]:
+    """Its start and end. Without a recorded start, it is the sum of what the cell timed."""
+    start, end = _epoch_ms(result.started_at), _epoch_ms(result.finished_at)
+    if end is not None and start is None:
+        setup_s = result.setup_s.get("load", 0) + result.setup_s.get("first_image", 0)
+        totals = result.samples_ms.get("total", [])
+        first_is_timed = result.config.get("warmup") == 0 and "first_image" in result.setup_s
+        start = end - round(1000 * setup_s + sum(totals[1:] if first_is_timed else totals))
+    return start, end
+
+
+def image_words(result: Result) -> str | None:
+    if result.status != "ok":
+        return result.status
+    if result.random_weights:
+        return "noise: random weights"
+    return result.quality.words if result.quality else "not verified"
+
+
+def cell_description(result: Result, sweep: Sweep) -> str:
+    """Markdown. A cell without timings leads with the cause and the fix."""
+    if result.status != "ok":
+        lines = [f"{result.status.capitalize()}: {result.error}"]
+    elif result.quality:
+        lines = [f"Image: {result.quality}."]
+    else:
+        lines = ["Its images were not verified."]
+    if result.random_weights:
+        lines.append("Random weights: times and memory hold, but the images are noise.")
+    paragraphs = [markdown_text(line) for line in [*lines, *result.warnings]]
+    command = repeat_command(result, sweep.command)
+    if command and not command.prompts:
+        paragraphs += ["To repeat it:", markdown_code(command.line)]
+    return "\n\n".join(paragraphs)
+
+
+def sweep_run_name(sweep: Sweep, first: Result | None) -> str:
+    """The table clips a name, so the year goes, and what tells two sweeps apart comes first."""
+    name = sweep.name or re.sub(r"^\d{4}-(?=\d\d-\d\d )", "", sweep_name(sweep))
+    if first and not sweep.name:
+        name += f" {first.config['model']}"
+    return f"{name} (random weights)" if first and first.random_weights else name
+
+
+def sweep_settings(results: Sequence[Result]) -> dict[str, str]:
+    """Each key's values over the cells. The prefix keeps a search for cells from finding sweeps."""
+    values: dict[str, dict[str, None]] = {}
+    for result in results:
+        for key, value in parameters(result).items():
+            if key != "round" and not (result.status != "ok" and value == "auto"):
+                values.setdefault(f"sweep.{key}", {})[str(value)] = None
+    settings = {key: ",".join(some) for key, some in values.items()}
+    return settings | {"sweep.rounds": str(len({result.round for result in results}))}
+
+
+def sweep_findings(groups: Sequence[Group]) -> tuple[dict[str, float], dict[str, str]]:
+    """The metrics and tags of the report's winners. Those of its first workload lead."""
+    found = verdicts(groups, sources_of(groups))[:MAX_WORKLOADS]
+    if not found:
+        causes = dict.fromkeys(group.first.result.error for group in groups if not group.done)
+        text = " ".join(["There is no winner.", *map(str, causes)])
+        return {}, {"mlflow.note.content": markdown_text(text)}
+    winner = found[0][1].winner
+    rounds = [headline_metrics(result) for result in winner.done]
+    values = {
+        name: _rounded(statistics.median(one[name] for one in rounds if name in one))
+        for name in rounds[0]
+    }
+    paragraphs = []
+    for workload, verdict in found:
+        name = re.sub(r"[^\w. -]+", "_", workload.title.replace(",", ""), flags=re.ASCII)
+        values[f"best_total_ms/{name[:200].strip('. ')}"] = verdict.winner.total_ms
+        answers = " ".join(f"{point.question}: {point.answer}." for point in verdict.points)
+        paragraphs.append(markdown_text(f"{verdict.headline} ({workload.title}). {answers}"))
+    tags = {"image": str(image_words(winner.first.result))}
+    return values, tags | {"mlflow.note.content": "\n\n".join(paragraphs)}
+
+
+def _rounded(value: float) -> float:
+    return float(round(value)) if value >= 100 else float(f"{value:.3g}")
+
+
+def _epoch_ms(moment: str | None) -> int | None:
+    with suppress(ValueError, TypeError, OverflowError):  # a result may come from anywhere
+        return round(datetime.fromisoformat(moment or "").timestamp() * 1000)
+    return None
