@@ -1,4 +1,4 @@
-"""Find the fastest way to run a Stable Diffusion model, and check that it is the same picture."""
+"""Find the fastest way to run a Stable Diffusion model, and check that it is the same image."""
 
 import importlib
 import os

@@ -40,15 +40,15 @@ class Cell:
     scheduler: str = key("the name in the scheduler's file", WORK, kind="derived")
 
     # The request.
-    height: int = key("in pixels; it beats resolution", WORK, limits=(8, 4096))
-    width: int = key("either alone gives a square", WORK, limits=(8, 4096))
+    height: int = key("in pixels; it overrides resolution", WORK, limits=(8, 4096))
+    width: int = key("in pixels; height or width alone gives a square", WORK, limits=(8, 4096))
     native_size: bool = key(
         "no size was asked for, so the checkpoint's wins", PLACE, kind="derived"
     )
     steps: int = key("denoising steps", WORK, limits=(1, 999))
     guidance: float = key("the guidance scale; 1 or less turns guidance off", WORK)
     batch_size: int = key("images in each generation", WORK, 1, limits=(1, 256))
-    seed: int = key("of the noise, in every run", WORK, 0, limits=(0, 2**63 - 1))
+    seed: int = key("the seed of the noise, the same in every run", WORK, 0, limits=(0, 2**63 - 1))
     prompts: tuple[str, ...] = key("run i takes prompt i mod n", WORK, kind="derived")
     negative_prompt: str = key("what guidance steers away from", WORK, "", kind="text")
 
@@ -64,11 +64,11 @@ class Cell:
         None,
         kind="text",
     )
-    timeout: float | None = key("seconds a cell, downloads and builds included", PLACE, None)
+    timeout: float | None = key("seconds for a cell, with its downloads and builds", PLACE, None)
     cache_dir: str = key("null is the user's cache folder", PLACE, kind="text")
     accelerated: bool = key("the scheduler's steps are precomputed", METHOD, False, kind="derived")
     memory: str = key(
-        "low keeps the weights on disk, or on a GPU on the host",
+        "low streams the weights: from disk on a CPU, from RAM on a GPU",
         METHOD,
         "normal",
         choices=("normal", "low"),
@@ -77,16 +77,16 @@ class Cell:
     profile: bool = key("an operator table and a Chrome trace, from an extra pass", METHOD, False)
 
     # Add-ons.
-    lpw: bool = key("long prompts with weights, such as (word:1.3)", WORK, False, add_on=True)
+    lpw: bool = key("long prompt weighting: over 77 tokens, and (word:1.3)", WORK, False, add_on=True)
     t5: bool = key("false runs SD3 without its largest text encoder", WORK, True)
     clip_skip: int | None = key(
         "text encoder layers to leave out, as in diffusers", WORK, None, limits=(1, 64), add_on=True
     )
     prediction_type: str | None = key(
-        "overrides the checkpoint's", WORK, None, choices=("epsilon", "v_prediction")
+        "null is the checkpoint's", WORK, None, choices=("epsilon", "v_prediction")
     )
     zero_snr: bool | None = key("zero terminal SNR; overrides the checkpoint's", WORK, None)
-    init_image: str | None = key("image-to-image", WORK, None, kind="image", add_on=True)
+    init_image: str | None = key("the start of image-to-image", WORK, None, kind="image", add_on=True)
     mask_image: str | None = key(
         "inpainting: white is redrawn", WORK, None, kind="image", add_on=True
     )
@@ -96,12 +96,12 @@ class Cell:
     controlnet: str | None = key(
         "scribble, a hub id or a folder", WORK, None, kind="weights", add_on=True
     )
-    control_image: str | None = key("null is a built-in drawing", WORK, None, kind="image")
+    control_image: str | None = key("for the ControlNet; null is a drawing", WORK, None, kind="image")
     control_scale: float = key("the ControlNet's strength", WORK, 1.0, limits=(0.001, 10))
     lora: tuple[str, ...] = key(
         ".safetensors files, joined with +", WORK, (), kind="weights", add_on=True
     )
-    lora_scale: float = key("of every LoRA", WORK, 1.0, limits=(-10, 10))
+    lora_scale: float = key("the strength of every LoRA", WORK, 1.0, limits=(-10, 10))
     vae: str | None = key(
         "taesd, a hub id, a folder or a .safetensors file", WORK, None, kind="weights", add_on=True
     )

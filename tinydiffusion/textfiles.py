@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from tinydiffusion.errors import warn
 
+FENCE = re.compile(r"```\w*")  # of a pasted Markdown block
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # in no text, so that a bare comma stays part of the value
 _MAX_HEADER = 5_000  # characters
@@ -46,9 +48,14 @@ def read_text(path: Path, limit_mb: int) -> str:
     return io.StringIO(text, newline=None).read()
 
 
+def plain(text: str) -> str:
+    """Without what cannot be seen: macOS's separate accents and a web page's no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 def find_sheet(text: str, is_header: Callable[[list[str]], bool]) -> Sheet | None:
     """The header is the first row that `is_header` accepts, unless that one is a title."""
-    lines = text.split("\n")
+    lines = ["" if FENCE.fullmatch(line) else line for line in plain(text).split("\n")]
     headers = (
         start
         for start, line in enumerate(lines)

@@ -45,6 +45,10 @@ def test_null_is_unset(form):
     assert cells(*form()) == cells()
 
 
+def test_a_pasted_prompt_is_the_typed_one():
+    assert cells(saved("prompt: un\xa0cafe\u0301")) == cells("prompt=un café")
+
+
 def test_a_list_of_texts_sweeps():
     texts = ["a cat, (red:1.3)", 'l\'été "猫" ${x}\\', "null", "???", "", "two\nlines"]
     grid = cells(*to_words({"prompt": texts}))

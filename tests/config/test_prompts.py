@@ -28,6 +28,8 @@ COCO = {
         ("p.csv", "sep=;\nid;prompt;size, px\n1;a cat, asleep;8\n2;l'été 猫;8\n"),
         ("p.json", '[\n "a cat, asleep",\n "l\'été 猫"\n]'),
         ("p.txt", "```text\na cat, asleep\nl'été 猫\n```\n"),
+        ("p.csv", '```csv\nid,prompt\n1,"a cat, asleep"\n2,l\'été 猫\n```\n'),
+        ("p.txt", "a\xa0cat, asleep\nl'e\u0301te\u0301 猫\n"),
         ("p.jsonl", '["a cat, asleep", "l\'été 猫"]'),
         ("p.JSON", '[{"id": 1, "Prompt": "a cat, asleep"}, {"text": "l\'été 猫"}]'),
         ("p.json", '{"prompts": ["a cat, asleep", "l\'été 猫"]}'),

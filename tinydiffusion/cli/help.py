@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping
 
 from hydra._internal.hydra import Hydra
@@ -25,11 +26,18 @@ groups (the default first):
 
 {keys}
 
-also: scheduler.accelerated, tracking.uri, tracking.enabled, tracking.experiment,
-hydra.run.dir, hydra/launcher=slurm, hydra/sweeper=optuna
+also: engine.* (--cfg job lists them), scheduler.accelerated, tracking.uri, tracking.enabled,
+tracking.experiment, hydra.run.dir, hydra/launcher=slurm, hydra/sweeper=optuna
 
 Results go under outputs/ in the current folder. The exit status is 0 if a cell is ok and none
 failed, 2 for a wrong command, and otherwise 1."""
+_ABOUT = {
+    Effect.WORK: "they ask for another image",
+    Effect.LOSSY: "they trade fidelity for speed",
+    Effect.METHOD: "how the image is made and measured",
+    Effect.CIRCUMSTANCE: "they change no result",
+}
+_WIDTH = 100
 _DEFAULTS = ("tiny", "torch", "auto", "native", "default")
 
 
@@ -47,17 +55,19 @@ def _groups(hydra: Hydra) -> str:
             hydra.config_loader.get_group_options(group),
             key=lambda name: (name not in _DEFAULTS, name.zfill(5) if name.isdigit() else name),
         )
-        lines.append(f"  {group if group in GROUPS else '+' + group:<11} {', '.join(names)}")
+        line = f"  {group if group in GROUPS else '+' + group:<11} {', '.join(names)}"
+        lines.append(textwrap.fill(line, _WIDTH, subsequent_indent=" " * 14))
     return "\n".join(lines)
 
 
 def _keys() -> str:
     sections = []
     for effect in Effect:
-        lines = [f"{effect.value} keys:"]
+        lines = [f"{effect.value} keys ({_ABOUT[effect]}):"]
         for name, key in TYPED_KEYS.items():
             if key.effect is effect:
                 choices = f" ({', '.join(key.choices)})" if key.choices else ""
-                lines.append(f"  {name:<17} {key.about}{choices}")
+                line = f"  {name:<17} {key.about}{choices}"
+                lines.append(textwrap.fill(line, _WIDTH, subsequent_indent=" " * 20))
         sections.append("\n".join(lines))
     return "\n\n".join(sections)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tinydiffusion.errors import UsageError, warn
-from tinydiffusion.textfiles import find_sheet, read_text
+from tinydiffusion.textfiles import FENCE, find_sheet, plain, read_text
 
 MAX_FILE_MB = 1
 MAX_JSON_MB = 32  # COCO's validation captions, with their images' records
@@ -31,7 +31,6 @@ BUILT_IN = (
 )
 _COLUMNS = ("prompt", "prompts", "text", "caption")
 _LISTS = ("prompts", "annotations", "captions", "data", "items")  # `annotations` is COCO's
-_NO_PROMPT = re.compile(r"|```\w*")  # an empty line, or the fence of a pasted Markdown block
 _FLAG = re.compile(r"--[a-z][\w-]*(?=[\s=]|$)")
 
 
@@ -59,7 +58,8 @@ def _read(path: Path, version: object) -> tuple[str, ...]:
         found = _table(read_text(path, MAX_FILE_MB))
     else:
         found = _lines(read_text(path, MAX_FILE_MB), path)
-    prompts = tuple(text for text in map(str.strip, found) if not _NO_PROMPT.fullmatch(text))
+    texts = (plain(text).strip() for text in found)
+    prompts = tuple(text for text in texts if text and not FENCE.fullmatch(text))
     if not prompts:
         raise ValueError("it holds no prompt")
     # Every cell and result holds its prompts, so they are bounded whatever the file's size.

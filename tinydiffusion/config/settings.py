@@ -65,7 +65,7 @@ class SweepSettings:
     provider: Named = field(default_factory=Named)
     resolution: Resolution = field(default_factory=Resolution)
     scheduler: Scheduler = field(default_factory=Scheduler)
-    prompt: str | None = key("null takes the model's prompts", Effect.WORK, None, kind="text")
+    prompt: str | None = key("null cycles through ten built-in ones", Effect.WORK, None, kind="text")
     prompts_file: str | None = key(
         "a text, CSV or JSON file of prompts", Effect.WORK, None, kind="weights"
     )
@@ -131,7 +131,7 @@ def to_cell(settings: Settings) -> Cell:
         if described.kind == "text" and values[name] is None:
             values[name] = DEFAULTS.get(name)
         if described.kind == "image":
-            values[name] = sources.picture(name, values[name])
+            values[name] = sources.image(name, values[name])
     values |= {
         "model": model.name,
         "hub_id": model.hub_id,

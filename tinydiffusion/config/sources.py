@@ -48,16 +48,16 @@ def lora_files(value: str | None) -> tuple[str, ...]:
     return tuple(_file(part, "lora") for part in parts)
 
 
-def picture(key: str, value: str | None) -> str | None:
+def image(key: str, value: str | None) -> str | None:
     if value is None:
         return None
     path = Path(value).expanduser().absolute()
-    _check_picture(path, key, path.exists() and path.stat().st_mtime_ns)
+    _check_image(path, key, path.exists() and path.stat().st_mtime_ns)
     return str(path)
 
 
 @functools.cache
-def _check_picture(path: Path, key: str, version: int) -> None:
+def _check_image(path: Path, key: str, version: int) -> None:
     read_picture(path, key)
 
 

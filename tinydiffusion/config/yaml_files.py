@@ -12,13 +12,14 @@ from omegaconf._utils import get_yaml_loader
 
 from tinydiffusion.config.settings import PATH_KEYS, TEXT_KEYS
 from tinydiffusion.errors import UsageError, first_line
-from tinydiffusion.textfiles import read_text
+from tinydiffusion.textfiles import plain, read_text
 
 MAX_FILE_MB = 1
 MAX_DEPTH = 20
 MAX_VALUES = 5_000  # with every alias expanded
 _TAG = "tag:yaml.org,2002:"
 _TEXT = {*TEXT_KEYS, "prompts", "budget"}
+_PROSE = {"prompt", "prompts", "negative_prompt", "label", "name"}  # a path must keep its bytes
 # A name such as 768 or 1.10 is no number, but `refiner: yes` is still true.
 _NAMES = {*PATH_KEYS, "defaults", "model", "engine", "experiment", "scheduler", "provider"}
 
@@ -85,6 +86,8 @@ def _keep_text(node: yaml.Node, key: str) -> None:
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _keep_text(item, key)
+    elif node.tag == f"{_TAG}str" and key in _PROSE:
+        node.value = plain(node.value)
     elif node.tag in (f"{_TAG}int", f"{_TAG}float", f"{_TAG}bool", f"{_TAG}value"):
         named = key in _NAMES and node.tag != f"{_TAG}bool"
         if key in _TEXT or named or re.fullmatch(r"0[0-9]+", node.value):

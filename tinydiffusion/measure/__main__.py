@@ -8,8 +8,10 @@ import gc
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+from tinydiffusion.cell import Cell
 from tinydiffusion.measure import alternation, preparation, worker
 from tinydiffusion.measure.progress import COULD_NOT_SAVE
 from tinydiffusion.measure.spawn import die_with
@@ -19,6 +21,7 @@ from tinydiffusion.result import Result
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tinydiffusion.measure", description=__doc__)
     parser.add_argument("folder", type=Path, help="a folder with a cell.json")
+    parser.add_argument("--cache-dir", type=Path, help="this machine's cache, for a planned cell")
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     parser.add_argument("--export", type=Path, help="only write the engine's files to this folder")
     parser.add_argument("--parent", type=int, help="end when this process does")
@@ -29,6 +32,9 @@ def main() -> None:
         parser.error(f"{folder} has no cell.json")
     if (folder / "result.json").exists() and Result.load(folder).status == "ok":
         parser.error("this cell has its result; copy cell.json to a new folder to measure it again")
+    if args.cache_dir:  # in the file, since the process that fills the cache reads it too
+        cache_dir = str(args.cache_dir.expanduser().absolute())
+        replace(Cell.load(folder), cache_dir=cache_dir).save(folder)
     faulthandler.enable()
     gc.set_threshold(200_000)  # importing torch would otherwise spend seconds in collections
     if args.parent:

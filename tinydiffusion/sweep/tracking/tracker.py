@@ -17,8 +17,9 @@ from typing import Any
 
 from tinydiffusion.analysis.groups import Stored, gather
 from tinydiffusion.analysis.rows import metrics, parameters
+from tinydiffusion.cell import Cell
 from tinydiffusion.engines.profiling import TABLE, TRACE
-from tinydiffusion.errors import first_line
+from tinydiffusion.errors import UsageError, first_line
 from tinydiffusion.files import digest, scrub
 from tinydiffusion.result import REFERENCE, Result
 from tinydiffusion.sweep.folder import Sweep, in_grid_order
@@ -46,8 +47,19 @@ class Tracker:
         self._earlier: dict[str, Any] = {}  # each cell's run from before this command
         self._in_flight: str | None = None
         self._results: dict[Path, Result] = {}
+        # Importing MLflow takes 200 MB for good, which a memory=low cell may need.
+        self._at_the_end = self.reachable and any(map(_wants_low_memory, sweep.folders))
+        self._waiting: list[tuple[str, Path, Result]] = []
 
     def log(self, label: str, folder: Path, result: Result) -> None:
+        if self._at_the_end:
+            self._waiting.append((label, folder, result))
+            with suppress(OSError):
+                (self.sweep.path / UNDELIVERED).touch()
+        else:
+            self._send(label, folder, result)
+
+    def _send(self, label: str, folder: Path, result: Result) -> None:
         if not self.reachable:
             return
         self._results[folder] = result
@@ -62,6 +74,8 @@ class Tracker:
             self.logged += 1
 
     def close(self, status: str) -> None:
+        while self._waiting:
+            self._send(*self._waiting.pop(0))
         if not self.reachable:
             return
         with self._forgiving():
@@ -220,3 +234,10 @@ class Tracker:
             cursor_ns += round(result.samples_ms[stage][run] * 1e6)
             span.end(end_time_ns=cursor_ns)
         root.end(outputs={"total_ms": totals[run]}, end_time_ns=cursor_ns)
+
+
+def _wants_low_memory(folder: Path) -> bool:
+    try:
+        return Cell.load(folder).memory == "low"
+    except UsageError:  # an imported result has no cell.json
+        return False
