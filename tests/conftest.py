@@ -17,7 +17,7 @@ from helpers import Bench
 # Only `from_hub` may reach the real hub. The test processes inherit both variables.
 os.environ.setdefault("TINYDIFFUSION_TEST_HUB", os.environ.get("HF_ENDPOINT", ""))
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
-if not nvidia.has_cards():
+if not nvidia.has_gpus():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,7 +50,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not nvidia.has_cards():
+    if item.get_closest_marker("gpu") and not nvidia.has_gpus():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("mac") and not platform.mac_ver()[0]:
         pytest.skip("needs a Mac")

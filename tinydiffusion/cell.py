@@ -77,7 +77,9 @@ class Cell:
     profile: bool = key("an operator table and a Chrome trace, from an extra pass", METHOD, False)
 
     # Add-ons.
-    lpw: bool = key("long prompt weighting: over 77 tokens, and (word:1.3)", WORK, False, add_on=True)
+    lpw: bool = key(
+        "long prompt weighting: over 77 tokens, and (word:1.3)", WORK, False, add_on=True
+    )
     t5: bool = key("false runs SD3 without its largest text encoder", WORK, True)
     clip_skip: int | None = key(
         "text encoder layers to leave out, as in diffusers", WORK, None, limits=(1, 64), add_on=True
@@ -86,7 +88,9 @@ class Cell:
         "null is the checkpoint's", WORK, None, choices=("epsilon", "v_prediction")
     )
     zero_snr: bool | None = key("zero terminal SNR; overrides the checkpoint's", WORK, None)
-    init_image: str | None = key("the start of image-to-image", WORK, None, kind="image", add_on=True)
+    init_image: str | None = key(
+        "the start of image-to-image", WORK, None, kind="image", add_on=True
+    )
     mask_image: str | None = key(
         "inpainting: white is redrawn", WORK, None, kind="image", add_on=True
     )
@@ -96,7 +100,9 @@ class Cell:
     controlnet: str | None = key(
         "scribble, a hub id or a folder", WORK, None, kind="weights", add_on=True
     )
-    control_image: str | None = key("for the ControlNet; null is a drawing", WORK, None, kind="image")
+    control_image: str | None = key(
+        "for the ControlNet; null is a drawing", WORK, None, kind="image"
+    )
     control_scale: float = key("the ControlNet's strength", WORK, 1.0, limits=(0.001, 10))
     lora: tuple[str, ...] = key(
         ".safetensors files, joined with +", WORK, (), kind="weights", add_on=True

@@ -60,8 +60,8 @@ def test_a_tie_is_known_to_be_within_five_percent(ratio, text):
     assert ratio_text(ratio) == text
 
 
-def watched(card=None):
-    found = conditions.Conditions(card)
+def watched(gpu=None):
+    found = conditions.Conditions(gpu)
     with found.watching():
         pass
     return found
@@ -71,7 +71,7 @@ def test_warnings_of_an_unstable_cell_a_busy_machine_and_a_throttled_gpu(monkeyp
     monkeypatch.setattr(nvidia, "ask", lambda function, handle: 0x41)  # idle, and too hot
     monkeypatch.setattr(conditions, "MIN_WINDOW_S", 0)
     monkeypatch.setattr(conditions, "_others_s", iter([0, 100]).__next__)
-    busy, throttled, unstable = watched(nvidia.Card(None)).warnings([10, 10, 11, 13, 15])
+    busy, throttled, unstable = watched(nvidia.Gpu(None)).warnings([10, 10, 11, 13, 15])
     assert "Busy" in busy and throttled.endswith("by its temperature.") and "Unstable" in unstable
 
 

@@ -19,7 +19,7 @@ MB = 2**20
 
 @pytest.fixture
 def nvml(monkeypatch):
-    """Two cards, where CUDA's device 0 is NVML's second."""
+    """Two GPUs, where CUDA's device 0 is NVML's second."""
 
     def missing(*args):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -28,15 +28,15 @@ def nvml(monkeypatch):
         for name, function in functions.items():
             monkeypatch.setattr(pynvml, f"nvmlDevice{name}", function or missing)
 
-    cards = {"GPU-aaa": 1, "GPU-bbb": 2}
+    gpus = {"GPU-aaa": 1, "GPU-bbb": 2}
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid="bbb"))
     offer(
-        GetHandleByUUID=lambda uuid: cards.get(uuid) or missing(),
-        GetMemoryInfo=lambda card: SimpleNamespace(used=card * 1000 * MB),
-        GetComputeRunningProcesses=lambda card: [
-            SimpleNamespace(pid=os.getpid(), usedGpuMemory=card * 100 * MB)
+        GetHandleByUUID=lambda uuid: gpus.get(uuid) or missing(),
+        GetMemoryInfo=lambda gpu: SimpleNamespace(used=gpu * 1000 * MB),
+        GetComputeRunningProcesses=lambda gpu: [
+            SimpleNamespace(pid=os.getpid(), usedGpuMemory=gpu * 100 * MB)
         ],
         GetTotalEnergyConsumption=None,
     )
@@ -44,7 +44,7 @@ def nvml(monkeypatch):
 
 
 def reading():
-    found = memory.gpu_gauge("cuda", nvidia.running_card())
+    found = memory.gpu_gauge("cuda", nvidia.running_gpu())
     if found is None:
         return None
     found[0].close()
@@ -59,8 +59,8 @@ def test_nvml_watches_the_card_that_runs(nvml):
     "processes",
     [
         None,
-        lambda card: [SimpleNamespace(pid=-1, usedGpuMemory=5)],
-        lambda card: [SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)],
+        lambda gpu: [SimpleNamespace(pid=-1, usedGpuMemory=5)],
+        lambda gpu: [SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)],
     ],
     ids=["unsupported", "host ids", "no sizes"],
 )
@@ -79,7 +79,7 @@ def test_gpu_readings_reach_the_result(bench, nvml, monkeypatch, has_energy):
     model, engine = bench.engine("runs=3", "batch_size=2")
     pipeline = engine.pipeline(model)
     millijoules = itertools.count(1000, 6000)
-    nvml(GetTotalEnergyConsumption=(lambda card: next(millijoules)) if has_energy else None)
+    nvml(GetTotalEnergyConsumption=(lambda gpu: next(millijoules)) if has_energy else None)
     monkeypatch.setattr(timing.Clock, "on", lambda device: timing.Clock())
     monkeypatch.setattr(timing, "MIN_ENERGY_WINDOW_S", 0)
     measured = timing.measure(model.cell, "cuda", lambda: pipeline, bench.root)

@@ -116,13 +116,13 @@ def test_two_commands_take_turns_and_say_so(bench, tmp_path):
     assert other.returncode == 0
 
 
-def test_cells_run_side_by_side_one_to_a_card(monkeypatch, tmp_path):
+def test_cells_run_side_by_side_one_to_a_gpu(monkeypatch, tmp_path):
     listed = [
         nvidia.Listed("GPU-a", "A100"),
         nvidia.Listed("GPU-b", "A100"),
         nvidia.Listed("c", "T4"),
     ]
-    monkeypatch.setattr(nvidia, "visible_cards", lambda: listed)
+    monkeypatch.setattr(nvidia, "visible_gpus", lambda: listed)
     monkeypatch.setenv("PYTHONPATH", str(TESTS))
     grid = cells("engine=faulty", "engine.fault=meet", "provider=cuda", "seed=1,2,3,4")
     results = run_sweep(Sweep.create(grid, [], {}), None, plain_console(quiet=True)).results

@@ -58,7 +58,7 @@ def test_a_sweep_survives_its_cells_and_reaches_mlflow(bench, tmp_path):
     assert [row["total_ms"] != "" for row in read_csv(own)] == [True, False, False, True]
 
 
-@pytest.mark.skipif(nvidia.has_cards(), reason="needs a machine without an NVIDIA GPU")
+@pytest.mark.skipif(nvidia.has_gpus(), reason="needs a machine without an NVIDIA GPU")
 def test_the_headline_command_without_a_gpu(cold_bench):
     code, _ = cold_bench.command("engine=trt", "model=sd21", "-m", "height=512,768,1024")
     results = cold_bench.results()

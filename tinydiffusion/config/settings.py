@@ -65,7 +65,9 @@ class SweepSettings:
     provider: Named = field(default_factory=Named)
     resolution: Resolution = field(default_factory=Resolution)
     scheduler: Scheduler = field(default_factory=Scheduler)
-    prompt: str | None = key("null cycles through ten built-in ones", Effect.WORK, None, kind="text")
+    prompt: str | None = key(
+        "null cycles through ten built-in ones", Effect.WORK, None, kind="text"
+    )
     prompts_file: str | None = key(
         "a text, CSV or JSON file of prompts", Effect.WORK, None, kind="weights"
     )

@@ -12,7 +12,7 @@ from tinydiffusion.host.machine import cpu_name, usable_cores
 
 @functools.cache
 def describe() -> str:
-    gpus = dict.fromkeys(gpu.name for gpu in nvidia.visible_cards() if gpu.name)
+    gpus = dict.fromkeys(gpu.name for gpu in nvidia.visible_gpus() if gpu.name)
     return ", ".join([cpu_name(), f"{usable_cores()} cores", *gpus])
 
 

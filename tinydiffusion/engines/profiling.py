@@ -24,7 +24,7 @@ class Event(NamedTuple):
 
 
 def torch_events(run: Callable[[], object], device: str) -> list[Event]:
-    """On a GPU, the card's kernels, whichever runtime launched them. Elsewhere, torch's own."""
+    """On a GPU, its kernels, whichever runtime launched them. Elsewhere, torch's own."""
     from torch.profiler import ProfilerActivity, profile
 
     gpu = device == "cuda"

@@ -23,7 +23,7 @@ def require_device(provider: str) -> None:
     """`provider` is one of `TORCH_PROVIDERS`. The worker asks torch itself again later."""
     if provider == "cuda":
         # A Jetson may have no NVML, though CUDA works.
-        if not nvidia.has_cards() and not Path("/etc/nv_tegra_release").exists():
+        if not nvidia.has_gpus() and not Path("/etc/nv_tegra_release").exists():
             raise Unsupported("No NVIDIA GPU was found: its driver is missing or lists none.")
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             raise Unsupported("CUDA_VISIBLE_DEVICES hides every NVIDIA GPU. Unset it.")

@@ -17,7 +17,7 @@ import psutil
 
 from tinydiffusion.files import digest
 from tinydiffusion.host.cache import versions
-from tinydiffusion.host.nvidia import running_card
+from tinydiffusion.host.nvidia import running_gpu
 from tinydiffusion.result import Machine
 from tinydiffusion.version import __version__
 
@@ -128,14 +128,14 @@ def describe_gpu(device: str) -> dict[str, Any] | None:
         return None
     import torch
 
-    properties, card = torch.cuda.get_device_properties(torch.cuda.current_device()), running_card()
+    properties, gpu = torch.cuda.get_device_properties(torch.cuda.current_device()), running_gpu()
     return {
         "name": properties.name,
         "capability": f"{properties.major}.{properties.minor}",
         "multiprocessors": properties.multi_processor_count,
         "memory_mb": properties.total_memory // 2**20,
         "toolkit": torch.version.hip or torch.version.cuda,
-        **(card.describe() if card else {"driver": _read("/sys/module/amdgpu/version") or None}),
+        **(gpu.describe() if gpu else {"driver": _read("/sys/module/amdgpu/version") or None}),
     }
 
 

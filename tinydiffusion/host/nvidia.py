@@ -29,7 +29,7 @@ def ask(function: str, *args: Any) -> Any:
     return True
 
 
-def has_cards() -> bool:
+def has_gpus() -> bool:
     return bool(ask("nvmlInit") and ask("nvmlDeviceGetCount"))
 
 
@@ -38,18 +38,18 @@ def handles() -> list[Any]:
     return list(filter(None, (ask("nvmlDeviceGetHandleByIndex", i) for i in range(count))))
 
 
-def visible_cards() -> list[Listed]:
+def visible_gpus() -> list[Listed]:
     """Those that CUDA_VISIBLE_DEVICES leaves, in its order. An index counts in NVML's order."""
-    cards = [Listed(ask("nvmlDeviceGetUUID", h), ask("nvmlDeviceGetName", h)) for h in handles()]
+    gpus = [Listed(ask("nvmlDeviceGetUUID", h), ask("nvmlDeviceGetName", h)) for h in handles()]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not all(card.uuid for card in cards):
-        return [card for card in cards if card.uuid]
-    by_index = {str(index): card for index, card in enumerate(cards)}
+    if chosen is None or not all(gpu.uuid for gpu in gpus):
+        return [gpu for gpu in gpus if gpu.uuid]
+    by_index = {str(index): gpu for index, gpu in enumerate(gpus)}
     visible = []
     for word in filter(None, map(str.strip, chosen.split(","))):
-        named = (card for card in cards if card.uuid.startswith(word))
-        if card := by_index.get(word) or next(named, None):
-            visible.append(card)
+        named = (gpu for gpu in gpus if gpu.uuid.startswith(word))
+        if gpu := by_index.get(word) or next(named, None):
+            visible.append(gpu)
         elif word.startswith("MIG-"):
             visible.append(Listed(word, None))
     return visible
@@ -62,7 +62,7 @@ def largest_memory_bytes() -> int | None:
 
 def capabilities() -> set[tuple[int, int]]:
     """The compute capability of each GPU that CUDA_VISIBLE_DEVICES leaves."""
-    found = (ask("nvmlDeviceGetHandleByUUID", gpu.uuid) for gpu in visible_cards())
+    found = (ask("nvmlDeviceGetHandleByUUID", gpu.uuid) for gpu in visible_gpus())
     pairs = (ask("nvmlDeviceGetCudaComputeCapability", handle) for handle in found if handle)
     return {(pair[0], pair[1]) for pair in pairs if pair}
 
@@ -80,14 +80,14 @@ def has_bf16() -> bool:
     return torch.cuda.get_device_capability() >= (8, 0)
 
 
-class Card:
+class Gpu:
     """Found by UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
 
     @classmethod
-    def find(cls, uuid: str) -> Card | None:
+    def find(cls, uuid: str) -> Gpu | None:
         if ask("nvmlInit"):
             bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
             for prefix in ("GPU-", "MIG-"):
@@ -119,10 +119,10 @@ class Card:
         }
 
 
-def running_card() -> Card | None:
+def running_gpu() -> Gpu | None:
     """The GPU that torch computes on."""
     import torch
 
     if torch.version.hip:
         return None
-    return Card.find(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))
+    return Gpu.find(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))

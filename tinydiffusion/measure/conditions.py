@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from tinydiffusion.host.nvidia import Card
+from tinydiffusion.host.nvidia import Gpu
 
 MAX_OTHERS_SHARE = 0.15  # of the cores that the worker may use
 MIN_WINDOW_S = 1.0  # the system counts CPU time in hundredths
@@ -18,8 +18,8 @@ MAX_SPREAD = 0.10
 
 
 class Conditions:
-    def __init__(self, card: Card | None) -> None:
-        self.card = card
+    def __init__(self, gpu: Gpu | None) -> None:
+        self.gpu = gpu
         self.throttling: set[str] = set()
         self._window_s = self._others_s = 0.0
 
@@ -29,7 +29,7 @@ class Conditions:
         started, others_s = time.monotonic(), _others_s()
         yield
         # First, while the GPU is still under load.
-        self.throttling |= set(self.card.throttling() if self.card else ())
+        self.throttling |= set(self.gpu.throttling() if self.gpu else ())
         self._others_s += _others_s() - others_s
         self._window_s += time.monotonic() - started
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import psutil
 
-from tinydiffusion.host.nvidia import Card
+from tinydiffusion.host.nvidia import Gpu
 from tinydiffusion.measure import alternation
 from tinydiffusion.result import Peaks
 
@@ -74,14 +74,14 @@ def host_gauge() -> Gauge:
     return SampledGauge(lambda: process.memory_info().rss)
 
 
-def gpu_gauge(provider: str, card: Card | None) -> tuple[Gauge, str] | None:
+def gpu_gauge(provider: str, gpu: Gpu | None) -> tuple[Gauge, str] | None:
     """A gauge, and whether it sees this `process` or the whole `device`."""
     import torch
 
-    if card and card.process_bytes():
-        return SampledGauge(card.process_bytes), "process"
-    if card and card.device_bytes():
-        return SampledGauge(card.device_bytes), "device"
+    if gpu and gpu.process_bytes():
+        return SampledGauge(gpu.process_bytes), "process"
+    if gpu and gpu.device_bytes():
+        return SampledGauge(gpu.device_bytes), "device"
     if provider == "mps":
         return SampledGauge(torch.mps.driver_allocated_memory), "process"
     if provider in ("rocm", "migraphx") and torch.cuda.is_available():

@@ -42,9 +42,9 @@ class Measurement:
 
 
 def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path) -> Measurement:
-    card = nvidia.running_card() if device == "cuda" else None
+    nvml = nvidia.running_gpu() if device == "cuda" else None
     gauges, scope = {"rss": memory.host_gauge()}, None
-    if gpu := memory.gpu_gauge(cell.provider, card):
+    if gpu := memory.gpu_gauge(cell.provider, nvml):
         gauges["gpu"], scope = gpu
     with ExitStack() as stack:
         for gauge in gauges.values():
@@ -61,16 +61,16 @@ def measure(cell: Cell, device: str, load: Callable[[], Pipeline], folder: Path)
         stack.callback(gc.unfreeze)
         gc.set_threshold(PYTHON_GC_THRESHOLD)
 
-        conditions = Conditions(card)
+        conditions = Conditions(nvml)
         for run in range(-cell.warmup, cell.runs):
             if run >= 0:
                 alternation.pause()
             _report_image(folder, cell, run, measured.clocks)
             with conditions.watching() if run >= 0 else nullcontext():
-                before_j = card and card.energy_j()
+                before_j = nvml and nvml.energy_j()
                 clock = Clock.on(device)
                 generation = pipeline.generate(cell.prompt(max(run, 0)), clock)
-                after_j = card and card.energy_j()
+                after_j = nvml and nvml.energy_j()
             for name, gauge in gauges.items():
                 peaks[name].append(gauge.take_peak_mb())
             check_generation(generation)

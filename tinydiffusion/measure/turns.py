@@ -55,5 +55,5 @@ def holding(provider: str, cache_dir: str, on_wait: Callable[[str], None]) -> It
 
 def _device(provider: str) -> str:
     if provider in nvidia.PROVIDERS:
-        return next((gpu.uuid for gpu in nvidia.visible_cards()), "gpu")
+        return next((gpu.uuid for gpu in nvidia.visible_gpus()), "gpu")
     return "cpu" if provider == "cpu" else "gpu"

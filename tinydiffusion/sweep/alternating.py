@@ -68,12 +68,12 @@ def batches(folders: Sequence[Path], groups: Sequence[Group], room: Memory) -> l
 def free_memory() -> Memory:
     """What the workers that are loaded together may take."""
     host = min(psutil.virtual_memory().available, host_bytes())
-    gpu = 0
-    for listed in nvidia.visible_cards()[:1]:
-        card = nvidia.Card.find(listed.uuid)
-        info = card and nvidia.ask("nvmlDeviceGetMemoryInfo", card.handle)
-        gpu = int(info.free) if info else 0
-    return Memory(host * MEMORY_SHARE / MB, gpu * MEMORY_SHARE / MB)
+    free = 0
+    for listed in nvidia.visible_gpus()[:1]:
+        gpu = nvidia.Gpu.find(listed.uuid)
+        info = gpu and nvidia.ask("nvmlDeviceGetMemoryInfo", gpu.handle)
+        free = int(info.free) if info else 0
+    return Memory(host * MEMORY_SHARE / MB, free * MEMORY_SHARE / MB)
 
 
 def run_together(batch: Batch, on_progress: OnProgress) -> Iterator[tuple[Path, Result]]:

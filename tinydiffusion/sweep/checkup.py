@@ -44,7 +44,7 @@ class Checkup:
             "format": 1,
             "machine": machine,
             "nvidia": {
-                "gpus": [gpu.name for gpu in nvidia.visible_cards()],
+                "gpus": [gpu.name for gpu in nvidia.visible_gpus()],
                 "capabilities": sorted(nvidia.capabilities()),
                 "driver": nvidia.ask("nvmlSystemGetDriverVersion"),
                 "driver_cuda": nvidia.driver_cuda(),

@@ -16,7 +16,7 @@ from tinydiffusion.sweep.process import run_cell
 
 def shared_gpus() -> list[str]:
     """Their UUIDs. Another kind of GPU would make the cells' times incomparable."""
-    gpus = nvidia.visible_cards()
+    gpus = nvidia.visible_gpus()
     return [gpu.uuid for gpu in gpus if gpu.name == gpus[0].name]
 
 

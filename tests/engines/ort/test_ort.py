@@ -60,7 +60,7 @@ def test_a_moved_cache_loads_and_a_cut_export_is_rebuilt(cold_bench):
     assert result.built == ["onnx/vae"] and "had 1000 bytes" in result.warnings[0]
 
 
-@pytest.mark.skipif(nvidia.has_cards(), reason="needs a machine without an NVIDIA GPU")
+@pytest.mark.skipif(nvidia.has_gpus(), reason="needs a machine without an NVIDIA GPU")
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
 def test_a_gpu_provider_without_a_gpu(bench, monkeypatch, provider):
     monkeypatch.setattr(ort, "get_available_providers", lambda: list(ort_providers.NAMES.values()))
