@@ -2,15 +2,7 @@
 //
 // Queries lie along the vectors. The softmax then needs no sums across lanes, and neither the
 // number of keys nor the head size has to be a multiple of anything.
-#include "product.h"
-
-// Each is [batch][tokens][heads * head_size], with its own distance between tokens.
-struct Attention {
-    const float *query, *key, *value;
-    float* output;
-    idx query_pitch, key_pitch, value_pitch;
-    idx batch, heads, head_size, queries, keys, threads;
-};
+#include "attention.h"
 
 namespace {
 
@@ -31,7 +23,7 @@ void pack_head(const Attention& a, idx image, idx head, idx first, float* keys, 
 INLINE void attend(const float* query, const float* keys, const float* values, idx count, idx size,
                    vec* peak, vec* total, float* mixed) {
     alignas(64) float scores[BLOCK_KEYS * PANEL];
-    product(
+    matmul(
         count, keys, size, query, size, [](idx, vec* row) INLINED { clear_row(row); },
         [&](idx k, vec* row) INLINED { store_row(scores + k * PANEL, row); });
     vec highest[VECTORS], decay[VECTORS], sum[VECTORS] = {};
@@ -55,7 +47,7 @@ INLINE void attend(const float* query, const float* keys, const float* values, i
         load_row(mixed + d * PANEL, row);
         UNROLL for (int v = 0; v < VECTORS; ++v) row[v] *= decay[v];
     };
-    product(size, values, BLOCK_KEYS, scores, count, start,
+    matmul(size, values, BLOCK_KEYS, scores, count, start,
             [&](idx d, vec* row) INLINED { store_row(mixed + d * PANEL, row); });
 }
 

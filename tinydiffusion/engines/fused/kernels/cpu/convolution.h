@@ -1,7 +1,7 @@
-// A convolution with its neighbours folded in. Pictures are [batch][height][width][channels].
+// A convolution with its neighbours folded in. Images are [batch][height][width][channels].
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 // native.py mirrors this layout.
 struct Convolution {
@@ -16,20 +16,28 @@ struct Convolution {
     idx height, width;  // of the input after nearest-neighbour upsampling
     idx output_height, output_width, filters;
     idx kernel, stride, padding;
-    idx silu;   // after the normalisation
-    idx gated;  // each panel holds values, then the gates of a GEGLU; direct convolution only
+    idx bias_pitch;  // 0 where the images share one row of biases
+    idx silu;        // after the normalisation
+    idx gated;       // each panel holds values, then the gates of a GEGLU; direct convolution only
     idx threads;
+    // Above 0, `scale` and `shift` are [channels], and follow a LayerNorm. Only direct int16.
+    double layer_norm_eps;
 };
 
 INLINE idx nearest(idx position, idx from, idx to) {
     return from == to ? position : std::min<idx>(position * (float(from) / to), from - 1);
 }
 
-// The stored pixel behind a position of the padded, upsampled input; null in the padding.
-INLINE const float* pixel(const Convolution& c, idx image, idx y, idx x) {
-    if (y < 0 || x < 0 || y >= c.height || x >= c.width) return nullptr;
+// The stored pixel behind a position of the padded, upsampled input; -1 in the padding.
+INLINE idx pixel_number(const Convolution& c, idx image, idx y, idx x) {
+    if (y < 0 || x < 0 || y >= c.height || x >= c.width) return -1;
     y = nearest(y, c.input_height, c.height), x = nearest(x, c.input_width, c.width);
-    return c.input + ((image * c.input_height + y) * c.input_width + x) * c.channels;
+    return (image * c.input_height + y) * c.input_width + x;
+}
+
+INLINE const float* pixel(const Convolution& c, idx image, idx y, idx x) {
+    const idx number = pixel_number(c, image, y, x);
+    return number < 0 ? nullptr : c.input + number * c.channels;
 }
 
 // Some channels of a pixel, as the filters see them.
@@ -52,14 +60,52 @@ INLINE void fetch(const Convolution& c, const float* pixel, idx image, idx first
     apply([&](idx i, idx n) INLINED { return silu(normalised(i, n)); });
 }
 
+// The filter in a column of a panel, or -1 past the end. With `gated`, each panel takes its first
+// half from the filters' first half, and its second from their second.
+INLINE idx filter_at(idx panel, idx column, idx filters, bool gated) {
+    const idx half = PANEL / 2;
+    const idx filter = gated ? panel * half + column % half : panel * PANEL + column;
+    if (filter >= (gated ? filters / 2 : filters)) return -1;
+    return gated && column >= half ? filter + filters / 2 : filter;
+}
+
 // Gathers one input channel's `taps` weights for a panel of filters. Filters past the end are 0.
-template <class Filter>
-INLINE void gather_weights(const float* weights, idx channels, idx taps, idx channel,
-                           Filter filter_at, float* to, idx tap_stride) {
+INLINE void gather_weights(const float* weights, idx filters, idx channels, idx taps, bool gated,
+                           idx panel, idx channel, float* to, idx tap_stride) {
     for (idx column = 0; column < PANEL; ++column) {
-        idx filter = filter_at(column);
+        const idx filter = filter_at(panel, column, filters, gated);
         for (idx tap = 0; tap < taps; ++tap)
             to[tap * tap_stride + column] =
                 filter < 0 ? 0 : weights[(filter * channels + channel) * taps + tap];
     }
 }
+
+// Where one panel of a direct convolution goes in the output.
+struct PanelOutput {
+    idx pitch, width, left;
+    float* output;
+    const float* residual;
+
+    PanelOutput(const Convolution& c, idx first_row, idx panel)
+        : pitch(c.gated ? c.filters / 2 : c.filters),
+          width(c.gated ? PANEL / 2 : PANEL),
+          left(pitch - panel * width),
+          output(c.output + first_row * pitch + panel * width),
+          residual(c.residual ? c.residual + (output - c.output) : nullptr) {}
+
+    INLINE void prefetch(idx row) const {
+        for (idx i = 0; i < width; i += 16) {
+            __builtin_prefetch(output + row * pitch + i, 1);
+            if (residual) __builtin_prefetch(residual + row * pitch + i);
+        }
+    }
+
+    INLINE void write(idx row, const float* sums) const {
+        for (idx i = 0; i < width; i += LANES) {
+            vec value = load(sums + i);
+            if (width < PANEL) value *= gelu(load(sums + width + i));
+            if (residual) value += load(residual + row * pitch + i, left - i);
+            store(output + row * pitch + i, value, left - i);
+        }
+    }
+};

@@ -1,4 +1,4 @@
-// Direct convolution as a matrix product over gathered pixels. A linear layer is its 1x1 case.
+// Direct convolution as a matmul over gathered pixels. A linear layer is its 1x1 case.
 #include "convolution.h"
 
 namespace {
@@ -25,11 +25,10 @@ struct Block {
 
 void multiply(const Convolution& c, Block block, float* gathered, float* partial) {
     const idx total = c.kernel * c.kernel * c.channels, most = even_part(total, DEPTH);
-    const idx outputs = c.gated ? c.filters / 2 : c.filters, width = c.gated ? PANEL / 2 : PANEL;
     const float* bias[BLOCK_ROWS];
     for (idx r = 0; r < block.rows; ++r) {
         idx image = (block.first_row + r) / (c.output_height * c.output_width);
-        bias[r] = c.bias + image * round_up(c.filters, PANEL);
+        bias[r] = c.bias + image * c.bias_pitch;
     }
     for (idx k = 0; k < total; k += most) {
         const idx depth = std::min(most, total - k);
@@ -37,36 +36,22 @@ void multiply(const Convolution& c, Block block, float* gathered, float* partial
         for (idx r = 0; r < block.rows; ++r)
             gather(c, block.first_row + r, k, depth, gathered + r * PITCH);
         for (idx p = 0; p < block.panels; ++p) {
-            const idx panel = block.first_panel + p, left = outputs - panel * width;
+            const idx panel = block.first_panel + p;
             const float* weights = c.weights + (panel * total + k) * PANEL;
             const float* next = p + 1 < block.panels
                                     ? weights + total * PANEL
                                     : c.weights + (block.first_panel * total + k + depth) * PANEL;
             float* kept = partial + p * block.rows * PANEL;
-            const idx corner = block.first_row * outputs + panel * width;
-            float* output = c.output + corner;
-            const float* residual = c.residual ? c.residual + corner : nullptr;
+            const PanelOutput output(c, block.first_row, panel);
 
             auto start = [&](idx r, vec* sums) INLINED {
                 load_row(k ? kept + r * PANEL : bias[r] + panel * PANEL, sums);
-                if (!last) return;
-                for (idx i = 0; i < PANEL; i += 16) {
-                    __builtin_prefetch(output + r * outputs + i, 1);
-                    if (residual) __builtin_prefetch(residual + r * outputs + i);
-                }
+                if (last) output.prefetch(r);
             };
             auto finish = [&](idx r, vec* sums) INLINED { store_row(kept + r * PANEL, sums); };
-            product(block.rows, gathered, PITCH, weights, depth, start, finish,
+            matmul(block.rows, gathered, PITCH, weights, depth, start, finish,
                     Prefetch(next, depth * PANEL, block.rows, depth));
-            for (idx r = 0; last && r < block.rows; ++r) {
-                const float* sums = kept + r * PANEL;
-                for (idx i = 0; i < width; i += LANES) {
-                    vec value = load(sums + i);
-                    if (c.gated) value *= gelu(load(sums + width + i));
-                    if (residual) value += load(residual + r * outputs + i, left - i);
-                    store(output + r * outputs + i, value, left - i);
-                }
-            }
+            for (idx r = 0; last && r < block.rows; ++r) output.write(r, kept + r * PANEL);
         }
     }
 }
@@ -75,23 +60,17 @@ void multiply(const Convolution& c, Block block, float* gathered, float* partial
 
 extern "C" idx panel_width() { return PANEL; }
 
-// From torch's [filters][channels][taps] to [panel][tap][channel][PANEL]. With `gated`, each panel
-// takes its first half from the filters' first half, and its second from their second.
+// For one panel and one tap or position.
+extern "C" idx packed_bytes(idx channels) { return 4 * channels * PANEL; }
+
+// From torch's [filters][channels][taps] to [panel][tap][channel][PANEL].
 extern "C" void pack_direct(const float* weights, idx filters, idx channels, idx taps, idx gated,
                             float* packed, idx threads) {
 #pragma omp parallel for num_threads(threads)
-    for (idx panel = 0; panel < ceil_div(filters, PANEL); ++panel) {
-        idx source[PANEL];
-        for (idx column = 0, half = PANEL / 2; column < PANEL; ++column) {
-            idx filter = gated ? panel * half + column % half : panel * PANEL + column;
-            bool exists = filter < (gated ? filters / 2 : filters);
-            source[column] = exists ? filter + (gated && column >= half) * (filters / 2) : -1;
-        }
+    for (idx panel = 0; panel < ceil_div(filters, PANEL); ++panel)
         for (idx channel = 0; channel < channels; ++channel)
-            gather_weights(
-                weights, channels, taps, channel, [&](idx column) { return source[column]; },
-                packed + (panel * taps * channels + channel) * PANEL, channels * PANEL);
-    }
+            gather_weights(weights, filters, channels, taps, gated, panel, channel,
+                           packed + (panel * taps * channels + channel) * PANEL, channels * PANEL);
 }
 
 extern "C" void convolve_direct(const Convolution* convolution) {

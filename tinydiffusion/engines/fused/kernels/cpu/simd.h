@@ -7,6 +7,12 @@
 #include <cstring>
 #include <new>
 
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #ifndef LANES  // the tests set it, to check widths that their machine lacks
 #if defined(__AVX512F__)
 #define LANES 16
@@ -17,8 +23,8 @@
 #endif
 #endif
 
-#ifndef VECTORS  // in a row of a panel; Arm has the registers for four
-#if defined(__aarch64__)
+#ifndef VECTORS  // in a row of a panel; four need 32 registers
+#if defined(__aarch64__) || (defined(INT16) && LANES == 16)
 #define VECTORS 4
 #else
 #define VECTORS 2
@@ -51,16 +57,47 @@ INLINE void store(float* to, vec x) { std::memcpy(to, &x, sizeof x); }
 // These two touch only the first `count` floats, where that is fewer than a vector.
 INLINE vec load(const float* from, idx count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
+#if defined(__AVX512F__) && LANES == 16
+    return (vec)_mm512_maskz_loadu_ps((1u << std::max<idx>(count, 0)) - 1, from);
+#else
     float part[LANES] = {};
     for (idx i = 0; i < count; ++i) part[i] = from[i];
     return load(part);
+#endif
 }
 
 INLINE void store(float* to, vec x, idx count) {
     if (__builtin_expect(count >= LANES, 1)) return store(to, x);
+#if defined(__AVX512F__) && LANES == 16
+    _mm512_mask_storeu_ps(to, (1u << std::max<idx>(count, 0)) - 1, (__m512)x);
+#else
     float part[LANES];
     store(part, x);
     for (idx i = 0; i < count; ++i) to[i] = part[i];
+#endif
+}
+
+INLINE float sum_of_lanes(vec x) {
+    typedef float four __attribute__((vector_size(16)));
+    four parts[LANES / 4];
+    std::memcpy(parts, &x, sizeof x);
+    UNROLL for (int half = LANES / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// The same value, of which the compiler knows nothing.
+template <class Vector>
+INLINE Vector opaque(Vector x) {
+#if (defined(__AVX512F__) && LANES == 16) || (defined(__AVX__) && LANES == 8) || \
+    (defined(__SSE2__) && LANES == 4)
+    asm volatile("" : "+v"(x));
+#elif defined(__aarch64__) && LANES == 4
+    asm volatile("" : "+w"(x));
+#else
+    asm volatile("" : "+m"(x));
+#endif
+    return x;
 }
 
 // A NaN in `x` comes through, so that a broken model still shows as one.

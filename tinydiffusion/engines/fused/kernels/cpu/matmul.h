@@ -1,4 +1,4 @@
-// The one matrix product inside every kernel: rows of A times one packed panel of B.
+// The matmul inside every fp32 kernel: rows of A times one packed panel of B.
 #pragma once
 
 #include "simd.h"
@@ -7,13 +7,13 @@ constexpr idx PANEL = LANES * VECTORS;  // columns of B; a panel is stored as [d
 constexpr idx ROWS = 6;                 // rows of A whose sums stay in registers
 constexpr idx DEPTH = 5120 / PANEL;     // 20 kB of a panel, which stays in the first-level cache
 
-// Pulls what the next product needs into the cache, a little at each step of this one.
+// Pulls what the next matmul needs into the cache, a little at each step of this one.
 struct Prefetch {
     const char* at = nullptr;
     idx stride = 0;
 
     Prefetch() = default;
-    // Spreads `floats` over a product of `rows` by `depth`.
+    // Spreads `floats` over a matmul of `rows` by `depth` that takes a step at every second depth.
     Prefetch(const float* from, idx floats, idx rows, idx depth)
         : at(reinterpret_cast<const char*>(from)),
           stride(ceil_div(4 * floats, ceil_div(rows, ROWS) * std::max<idx>(depth / 2, 1))) {}
@@ -25,7 +25,8 @@ struct Prefetch {
 };
 
 // Left alone, GCC reads a panel from memory again for every row, and the loads set the pace.
-INLINE vec in_register(vec x) {
+template <class Vector>
+INLINE Vector in_register(Vector x) {
 #if (defined(__AVX512F__) && LANES == 16) || (defined(__AVX__) && LANES == 8)
     asm volatile("" : "+v"(x));
 #endif
@@ -33,7 +34,7 @@ INLINE vec in_register(vec x) {
 }
 
 template <int R, class Start, class Finish, class... Ahead>
-INLINE void product_tile(idx row, const float* a, idx stride, const float* b, idx depth,
+INLINE void matmul_tile(idx row, const float* a, idx stride, const float* b, idx depth,
                          Start start, Finish finish, Ahead&... ahead) {
     vec sums[R][VECTORS];
     UNROLL for (int r = 0; r < R; ++r) start(row + r, sums[r]);
@@ -59,7 +60,7 @@ INLINE void product_tile(idx row, const float* a, idx stride, const float* b, id
 
 // `start(row, sums)` sets a row's first sums, and `finish(row, sums)` takes its last.
 template <class Start, class Finish, class... Ahead>
-INLINE void product(idx rows, const float* a, idx stride, const float* b, idx depth, Start start,
+INLINE void matmul(idx rows, const float* a, idx stride, const float* b, idx depth, Start start,
                     Finish finish, Ahead... ahead) {
     // Fewer than five rows cannot keep the multipliers busy, so the remainder is spread out.
     idx tiles = ceil_div(rows, ROWS), least = rows / tiles, longer = rows % tiles;
@@ -67,7 +68,7 @@ INLINE void product(idx rows, const float* a, idx stride, const float* b, idx de
         idx count = least + (tile < longer);
 #define CASE(R)                                                                             \
     case R:                                                                                 \
-        product_tile<R>(row, a + row * stride, stride, b, depth, start, finish, ahead...); \
+        matmul_tile<R>(row, a + row * stride, stride, b, depth, start, finish, ahead...); \
         break;
         switch (count) { CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) CASE(1) }
 #undef CASE

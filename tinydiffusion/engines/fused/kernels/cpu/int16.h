@@ -1,0 +1,195 @@
+// Matmuls in 16-bit integers, with 32-bit sums that cannot overflow.
+//
+// The summed axis is cut into slices. Each slice of a row of activations is scaled to an L2 norm of
+// ACTIVATION_NORM, and each slice of a filter to at most WEIGHT_NORM. By Cauchy-Schwarz no partial
+// sum passes their product, which leaves room under 2^31 for the rounding. The slices' sums are
+// scaled back and added in fp32. Two integers travel as one 32-bit word, in buffers of floats.
+#pragma once
+
+#include "matmul.h"
+
+typedef int32_t words __attribute__((vector_size(4 * LANES)));
+
+constexpr float ACTIVATION_NORM = 32700;  // so no element passes 32,767 either
+constexpr float WEIGHT_NORM = 65400, LARGEST = 32700;
+constexpr idx SLICE = 640;  // channels. Shorter slices are more exact, and cost more rescaling.
+
+// Each lane of `sum`, plus the dot product of that lane's pair in `a` with its pair in `b`.
+#if defined(__AVX512VNNI__) && LANES == 16
+#define INSTRUCTIONS "AVX-512 VNNI"
+INLINE words dot(words sum, words a, words b) {
+    return (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#elif defined(__AVX512BW__) && LANES == 16
+#define INSTRUCTIONS "AVX-512"
+INLINE words dot(words sum, words a, words b) {
+    return sum + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+#elif (defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__))) && LANES == 8
+#define INSTRUCTIONS "AVX-VNNI"
+INLINE words dot(words sum, words a, words b) {
+    return (words)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
+#elif defined(__AVX2__) && LANES == 8
+#define INSTRUCTIONS "AVX2"
+INLINE words dot(words sum, words a, words b) {
+    return sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+#elif defined(__aarch64__) && LANES == 4
+#define INSTRUCTIONS "NEON"
+INLINE words dot(words sum, words a, words b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    const int32x4_t low = vmull_s16(vget_low_s16(x), vget_low_s16(y));
+    return sum + (words)vpaddq_s32(low, vmull_high_s16(x, y));
+}
+#else
+#define INSTRUCTIONS "portable"
+INLINE words dot(words sum, words a, words b) {
+    auto low = [](words x) { return (words)((bits)x << 16) >> 16; };
+    return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+#endif
+
+INLINE words splat_word(const float* from) {
+    int32_t word;
+    std::memcpy(&word, from, sizeof word);
+    return word + words{};
+}
+
+INLINE vec to_floats(words x) { return __builtin_convertvector(x, vec); }
+
+// Added to a small number, this leaves the nearest integer in the low bits.
+constexpr float TO_INTEGER = 12582912.f;
+
+// Each has had TO_INTEGER added.
+INLINE vec pair_up(vec low, vec high) { return (vec)(((bits)low & 0xffffu) | (bits)high << 16); }
+
+// How a layer's channels are cut. They are padded with zeros to whole pairs of vectors, and a word
+// pairs a channel with the one a vector further on, so that quantising needs no shuffle.
+struct Slices {
+    idx padded, length, count;
+
+    explicit Slices(idx channels)
+        : padded(round_up(channels, 2 * LANES)),
+          length(round_up(even_part(padded, SLICE), 2 * LANES)),
+          count(ceil_div(padded, length)) {}
+
+    INLINE idx size(idx slice) const { return std::min(length, padded - slice * length); }
+    // Of one panel's weights: for each slice, a row for each word, then a row of scales.
+    INLINE idx panel_floats() const { return (padded / 2 + count) * PANEL; }
+};
+
+// For a slice whose sum of squares left fp32's range: zeros, huge or tiny values, or NaN.
+__attribute__((noinline)) inline float quantise_extremes(const float* from, idx count, float* to) {
+    double squares = 0;
+    for (idx i = 0; i < count; ++i) squares += double(from[i]) * from[i];
+    const double step = std::sqrt(squares) / ACTIVATION_NORM;
+    std::fill_n(to, count / 2, 0.f);
+    if (!std::isfinite(step)) return NAN;  // so that a broken model still shows as one
+    for (idx i = 0; step > 0 && i < count; i += 2 * LANES) {
+        vec low, high;
+        for (int lane = 0; lane < LANES; ++lane)
+            low[lane] = from[i + lane] / step, high[lane] = from[i + LANES + lane] / step;
+        store(to + i / 2, pair_up(low + TO_INTEGER, high + TO_INTEGER));
+    }
+    return step;
+}
+
+// Returns what one integer step stands for. The lanes of `squares` add up to the squared norm.
+INLINE float quantise(const float* from, idx count, vec squares, float* to) {
+    const float total = sum_of_lanes(squares);
+    if (__builtin_expect(!(total > 1e-28f && total < 1e37f), 0))
+        return quantise_extremes(from, count, to);
+    const float norm = std::sqrt(total);
+    const vec scale = splat(ACTIVATION_NORM / norm);
+    for (idx i = 0; i < count; i += 2 * LANES)
+        store(to + i / 2, pair_up(load(from + i) * scale + TO_INTEGER,
+                                  load(from + i + LANES) * scale + TO_INTEGER));
+    return norm * (1 / ACTIVATION_NORM);
+}
+
+// From [channel][PANEL] to the layout that `Slices::panel_floats` describes.
+inline void quantise_panel(const float* from, idx channels, float* to) {
+    const Slices slices(channels);
+    for (idx s = 0; s < slices.count; ++s) {
+        const idx first = s * slices.length, size = slices.size(s);
+        for (idx v = 0; v < PANEL; v += LANES) {
+            auto at = [&](idx i) {
+                return first + i < channels ? load(from + (first + i) * PANEL + v) : vec{};
+            };
+            vec largest = splat(1e-33f), squares = {};
+            for (idx i = 0; i < size; ++i)
+                largest = at_least(largest, (vec)((bits)at(i) & 0x7fffffffu));
+            const vec shrink = 1 / largest;
+            for (idx i = 0; i < size; ++i) squares += (at(i) * shrink) * (at(i) * shrink);
+            vec peak;  // what the largest weight becomes. A NaN weight makes it NaN.
+            for (int lane = 0; lane < LANES; ++lane)
+                peak[lane] = std::min(WEIGHT_NORM / std::sqrt(squares[lane]), LARGEST);
+            const vec scale = peak * shrink;
+            for (idx word = 0; word < size / 2; ++word) {
+                const idx low = word / LANES * 2 * LANES + word % LANES;
+                store(to + word * PANEL + v, pair_up(at(low) * scale + TO_INTEGER,
+                                                     at(low + LANES) * scale + TO_INTEGER));
+            }
+            store(to + size / 2 * PANEL + v, largest / peak);
+        }
+        to += (size / 2 + 1) * PANEL;
+    }
+}
+
+// A wide panel needs a line of the next one at every word, and a narrow one at every second.
+constexpr idx PREFETCHES_FOR_TWO_WORDS = PANEL >= 64 ? 2 : 1;
+
+INLINE Prefetch prefetch_during(const float* from, idx floats, idx rows, idx depth) {
+    return Prefetch(from, floats, rows, depth * PREFETCHES_FOR_TWO_WORDS);
+}
+
+template <int R, class Row, class Finish, class... Ahead>
+INLINE void int16_tile(idx first, Row row_at, const float* b, idx depth, Finish finish,
+                       Ahead&... ahead) {
+    words sums[R][VECTORS];
+    const float* a[R];
+    UNROLL for (int r = 0; r < R; ++r) {
+        a[r] = row_at(first + r);
+        UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = words{};
+    }
+    auto step = [&](idx k) INLINED {
+        words column[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; ++v)
+            column[v] = in_register((words)load(b + k * PANEL + v * LANES));
+        UNROLL for (int r = 0; r < R; ++r) {
+            const words x = splat_word(a[r] + k);
+            UNROLL for (int v = 0; v < VECTORS; ++v)
+                sums[r][v] = in_register(dot(sums[r][v], x, column[v]));
+        }
+    };
+    idx k = 0;
+    do {
+        (ahead.step(), ...);
+        step(k);
+        if (PREFETCHES_FOR_TWO_WORDS == 2) (ahead.step(), ...);
+        step(k + 1);
+    } while ((k += 2) < depth);
+    UNROLL for (int r = 0; r < R; ++r) finish(first + r, sums[r]);
+}
+
+// Rows of `depth` words, an even number, times a panel. `row_at(row)` gives a row's words,
+// `finish(row, sums)` takes its sums, and `after(row, count)` follows every few rows.
+template <class Row, class Finish, class After, class... Ahead>
+INLINE void int16_matmul(idx rows, Row row_at, const float* b, idx depth, Finish finish,
+                         After after, Ahead... ahead) {
+    const idx tiles = ceil_div(rows, ROWS), least = rows / tiles, longer = rows % tiles;
+    for (idx tile = 0, row = 0; tile < tiles; ++tile) {
+        const idx count = least + (tile < longer);
+#define CASE(R)                                                  \
+    case R:                                                      \
+        int16_tile<R>(row, row_at, b, depth, finish, ahead...); \
+        break;
+        switch (count) { CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) CASE(1) }
+#undef CASE
+        after(row, count);
+        row += count;
+    }
+}
+
+constexpr auto NOTHING_AFTER = [](idx, idx) {};
