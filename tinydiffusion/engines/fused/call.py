@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from tinydiffusion.engines.fused.blocks import CrossAttention, before_the_text
+from tinydiffusion.engines.fused.kernels.portable import Portable
 from tinydiffusion.models.stage import Stage
 
 
 class FusedCall:
     """Projects the text when a new tensor of it arrives, which is at each image's first step."""
 
-    def __init__(self, stage: Stage, module: Any) -> None:
-        self.stage, self.module = stage, module
+    def __init__(self, stage: Stage, module: Any, kernels: Portable, executed_gflop: dict[str, float] | None = None) -> None:
+        self.stage, self.module, self.kernels = stage, module, kernels
+        self.executed_gflop = {} if executed_gflop is None else executed_gflop  # by its last call
         self.readers = [layer for layer in module.modules() if isinstance(layer, CrossAttention)]
         self.early_blocks = before_the_text(module)
         self.text: torch.Tensor | None = None
@@ -30,7 +32,11 @@ class FusedCall:
         if self.graph is None:
             for block in self.early_blocks:  # the module may also serve a stage without twins
                 block.twins = self.stage.inputs[0].twins
-            return self.module(*inputs).contiguous()
+            before = self.kernels.flop
+            output = self.module(*inputs).contiguous()
+            if self.kernels.flop > before:
+                self.executed_gflop[self.stage.name] = (self.kernels.flop - before) / 1e9
+            return output
         for buffer, tensor in zip(self.inputs, inputs, strict=True):
             buffer.copy_(tensor)
         self.graph.replay()

@@ -2,79 +2,87 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import StageEngine, Stages
-from tinydiffusion.engines.fused import tuning
+from tinydiffusion.engines.base import OrAuto, StageEngine, Stages
+from tinydiffusion.engines.fused import budget
+from tinydiffusion.engines.fused.cpu_stages import CpuStages
 from tinydiffusion.engines.fused.kernels import toolchain
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.files import read_json, write_json
 from tinydiffusion.host.allocator import configure_allocator
 from tinydiffusion.host.devices import TORCH_PROVIDERS, require_device
-from tinydiffusion.host.machine import hardware, has_bf16
-from tinydiffusion.models.stage import Stage, StageCall
+from tinydiffusion.host.machine import has_bf16
+from tinydiffusion.models.stage import StageCall
 
 if TYPE_CHECKING:
     from tinydiffusion.engines.fused.kernels.portable import Portable
 
-TIMINGS = "timings.json"
-REVISION = 2  # raise it whenever the blocks change which layers there are
+_NATIVE_PRECISIONS = ("fp32", "int16")
 
 
 class Fused(StageEngine):
     providers = TORCH_PROVIDERS
+    precisions = ("fp32", "fp16", "bf16", "int16")
     memory_modes = ("normal", "low")
-    options: ClassVar = {"winograd_mb": int, "cuda_graphs": bool, "keep_freed_memory": bool}
+    libraries = ("triton",)
+    options: ClassVar = {
+        "winograd_mb": OrAuto(int),
+        "memory_mb": OrAuto(int, least=1),
+        "cuda_graphs": bool,
+        "keep_freed_memory": bool,
+    }
 
     @classmethod
     def probe(cls, cell: Cell) -> None:
         require_device(cell.provider)
         if cell.provider == "cpu" and cell.precision == "fp16":
-            raise Unsupported("engine=fused has no fp16 on a CPU. Use precision=fp32.")
+            raise Unsupported("engine=fused has no fp16 on a CPU. Use precision=int16 or fp32.")
         if cell.provider == "cpu" and cell.precision == "bf16" and not has_bf16():
-            raise Unsupported("This CPU has no bf16 instructions. Use precision=fp32.")
+            raise Unsupported("This CPU has no bf16 instructions. Use precision=int16 or fp32.")
+        if setting := _needs_native_kernels(cell):
+            if cell.provider != "cpu" or cell.precision not in _NATIVE_PRECISIONS:
+                raise Unsupported(f"{setting} is for provider=cpu, in fp32 or int16.")
+            try:
+                toolchain.find_compiler()
+            except toolchain.NoKernels as reason:
+                raise Unsupported(f"engine=fused has no {setting} here: {reason}.") from None
+
+    @classmethod
+    def expected_peak_mb(cls, cell: Cell) -> float | None:
+        """The worker's, for a resolved cell. None where that cannot be told in advance."""
+        peak = budget.expected_peak_bytes(cell) if cell.provider == "cpu" else None
+        return None if peak is None else peak / budget.MB
 
     def build(self, stages: Stages) -> None:
-        self.library: Path | None = None
-        self.timings: dict[str, tuning.Timings] = {}
-        if (self.device, self.cell.precision) != ("cpu", "fp32"):
+        self.native: CpuStages | None = None
+        if self.device != "cpu" or self.cell.precision not in _NATIVE_PRECISIONS:
             return
         try:
-            self.library = self._library()
+            self.native = CpuStages(self.cell, self.cache, stages)
         except toolchain.NoKernels as reason:
+            if setting := _needs_native_kernels(self.cell):
+                raise Unsupported(f"engine=fused has no {setting} here: {reason}.") from None
             self.warnings.append(
-                "engine=fused left out Winograd convolution, its packed products, its attention "
+                "engine=fused left out Winograd convolution, its packed matmuls, its attention "
                 f"and its fused normalisation: {reason}."
             )
-            return
-        for name, stage in stages.items():
-            if stage.shares:
-                continue
-            key = {
-                "kernels": self.library.parent.name,
-                "weights": stage.fingerprint,
-                "inputs": [(port.shape, port.twins) for port in stage.inputs],
-                "threads": self.cell.threads,
-                "revision": REVISION,
-            }
-            entry = self.cache.get("engines", f"fused_{name}", key, partial(self._tune, stage))
-            self.timings[name] = read_json(entry.path / TIMINGS)
 
     def load(self, stages: Stages) -> dict[str, StageCall]:
         from tinydiffusion.engines.fused.call import FusedCall
         from tinydiffusion.engines.offload import take_turns
 
         configure_allocator(self.cell)  # also for a caller that is not our worker
-        kernels, low = self._kernels(), self.cell.memory == "low"
-        own = {name: self._module(s, kernels) for name, s in stages.items() if not s.shares}
-        self._lay_out_weights(own)
+        kernels: Portable
+        if self.native:
+            kernels, own = self.native.load(self.runtime, self.warnings)
+        else:
+            kernels, own = self._load_on_torch(stages)
         modules = {name: own[stage.shares or name] for name, stage in stages.items()}
-        calls = {name: FusedCall(stages[name], module) for name, module in modules.items()}
+        executed = self.runtime.setdefault("executed_gflop", {})
+        calls = {n: FusedCall(stages[n], m, kernels, executed) for n, m in modules.items()}
+        low = self.cell.memory == "low"
         graphs = self.device == "cuda" and self.cell.options["cuda_graphs"] and not low
         self.runtime |= {"kernels": kernels.name, "cuda_graphs": graphs}
         if hasattr(kernels, "choices"):
@@ -86,38 +94,33 @@ class Fused(StageEngine):
         for name, call in calls.items():
             modules[name].to(self.device)
             # A graph keeps its working memory, which only a stage that repeats is worth.
-            repeats = any(port.per_image for port in stages[name].inputs)
+            stage = stages[name]
+            repeats = stage.timed_as in ("unet", "controlnet")
+            repeats |= any(port.per_image for port in stage.inputs)
             call.warm_up(self.device, graphs and repeats)
         return dict(calls)
 
-    def _library(self) -> Path:
-        compiler = toolchain.find_compiler()
-        key = {
-            "sources": self.cache.fingerprint(toolchain.SOURCES),
-            "compiler": [*compiler, Path(compiler[0]).stat().st_mtime_ns],
-            "hardware": hardware("cpu"),
-        }
+    def _load_on_torch(self, stages: Stages) -> tuple[Portable, dict[str, Any]]:
+        """Without the C++ kernels, the matmuls and convolutions are torch's."""
+        from tinydiffusion.engines.fused.blocks import layers_of
+        from tinydiffusion.engines.fused.fusing import fuse
 
-        def build(folder: Path) -> dict[str, Any]:
-            try:
-                toolchain.compile_kernels(compiler, folder)
-            except toolchain.NoKernels as reason:
-                return {"failure": str(reason)}
-            return {}
+        kernels, modules = self._torch_kernels(), {}
+        for name, stage in stages.items():
+            if stage.shares:
+                continue
+            modules[name] = stage.load(mapped=self.device == "cpu")
+            fuse(modules[name], kernels)
+            if not kernels.banded:
+                for layer in layers_of(modules[name]).values():
+                    layer.keep_weights()
+        return kernels, modules
 
-        entry = self.cache.get("engines", "kernels", key, build)
-        if "failure" in entry.info:
-            raise toolchain.NoKernels(f"{entry.info['failure']}; to retry, delete {entry.path}")
-        return entry.path / toolchain.LIBRARY
-
-    def _kernels(self) -> Portable:
+    def _torch_kernels(self) -> Portable:
         import torch
 
-        from tinydiffusion.engines.fused.kernels.native import Native
         from tinydiffusion.engines.fused.kernels.portable import Portable
 
-        if self.library:
-            return Native(self.library)
         if self.device == "cuda":
             torch.backends.cudnn.benchmark = self.cell.memory != "low"  # its trials take memory
             if find_spec("triton"):
@@ -127,35 +130,9 @@ class Fused(StageEngine):
             self.warnings.append("engine=fused left out its GPU kernels: pip install triton.")
         return Portable(banded=self.cell.memory == "low" and self.device == "cpu")
 
-    def _module(self, stage: Stage, kernels: Portable) -> Any:
-        from tinydiffusion.engines.fused import blocks
 
-        module = stage.load(mapped=self.device == "cpu")
-        blocks.fuse(module, kernels)
-        return module
-
-    def _tune(self, stage: Stage, folder: Path) -> None:
-        from tinydiffusion.engines.fused.call import FusedCall
-
-        module = self._module(stage, self._kernels())
-        run = partial(FusedCall(stage, module), *(port.zeros() for port in stage.inputs))
-        write_json(folder / TIMINGS, tuning.time_layers(module, run))
-
-    def _lay_out_weights(self, modules: dict[str, Any]) -> None:
-        from tinydiffusion.engines.fused.blocks import products
-
-        streamed = self.cell.memory == "low" and self.device == "cpu"
-        if streamed:
-            chosen = {name: tuning.choose_streamed(t) for name, t in self.timings.items()}
-        else:
-            chosen = tuning.choose(self.timings, self.cell.options["winograd_mb"] * 2**20)
-        for stage, module in modules.items():
-            for name, layer in products(module).items():
-                if stage in chosen:
-                    layer.algorithm = chosen[stage].get(name, "direct")
-                if not streamed:
-                    layer.keep_weights()
-        self.runtime["convolutions"] = {
-            stage: dict(Counter(chosen[stage][name] for name, trials in layers.items() if trials))
-            for stage, layers in self.timings.items()
-        }
+def _needs_native_kernels(cell: Cell) -> str | None:
+    """The setting that only the C++ kernels can honour, if the cell has one."""
+    if cell.precision == "int16":
+        return "precision=int16"
+    return None if cell.options.get("memory_mb", "auto") == "auto" else "engine.memory_mb"

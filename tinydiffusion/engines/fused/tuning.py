@@ -5,87 +5,115 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     import torch
 
-    from tinydiffusion.engines.fused.kernels.native import NativeProduct
+    from tinydiffusion.engines.fused.kernels.native import NativeLayer
 
 # A trial is cut to about this much direct work. Its rate is the whole layer's.
-TRIAL_FLOP = 4e9
+TRIAL_FLOP = 8e9
 MIN_TRIAL_ROWS = 16
-MAX_STREAMED_BYTES = 2**27
-# For each layer that ran: for each algorithm, its `run_s`, `pack_s` and `bytes`.
-Timings = dict[str, dict[str, dict[str, float]]]
+# Under `memory=low` a layer's weights are mapped at every call, which takes time and memory.
+MAPPED_BYTES_PER_S, MAX_MAPPED_BYTES = 8e9, 2**27
 
 
-def time_layers(module: torch.nn.Module, run: Callable[[], object]) -> Timings:
-    """Calls `run`, which must call the module, to learn what each layer is given."""
-    from tinydiffusion.engines.fused.blocks import products
+class Trial(TypedDict):
+    run_s: float
+    bytes: int
 
-    timings: Timings = {}
-    by_shape: dict[Any, dict[str, dict[str, float]]] = {}
 
-    def observe(name: str, layer: NativeProduct, args: Any, kwargs: Any) -> None:
-        x, size = args[0], kwargs.get("size")
-        timings[name] = {}
-        if len(algorithms := layer.algorithms(x, size)) > 1:
+class Survey(TypedDict):
+    """What one call of a stage shows."""
+
+    trials: dict[str, dict[str, Trial]]  # of each algorithm, for each layer that has a choice
+    direct_bytes: int  # of the layers that run
+    largest_call_bytes: int  # the input and the output of one layer
+    inspected: list[str]  # the layers whose `weight` the network's own code reads
+
+
+class Offer(NamedTuple):
+    """A layer that Winograd speeds up."""
+
+    saved_s_per_byte: float
+    extra_bytes: int
+    stage: str
+    layer: str
+    algorithm: str
+
+
+def survey(layers: Mapping[str, NativeLayer], run: Callable[[], object]) -> Survey:
+    """`run` calls the network, which is spoilt: from here on its layers give only zeros."""
+    import torch
+
+    found: Survey = {"trials": {}, "direct_bytes": 0, "largest_call_bytes": 0, "inspected": []}
+    by_shape: dict[Any, dict[str, Trial]] = {}
+    called = set()
+
+    def observe(name: str, x: torch.Tensor, *unused: Any, size: Any = None, **more: Any) -> Any:
+        layer = layers[name]
+        geometry = layer.geometry(x.shape, size)
+        if len(geometry.algorithms) > 1:
             shape = (x.shape, size, layer.filters)
             if shape not in by_shape:
-                by_shape[shape] = {a: _trial(layer, a, x, size) for a in algorithms}
-            timings[name] = by_shape[shape]
-            layer.algorithm = min(algorithms, key=lambda a: _streamed_s(timings[name][a]))
+                by_shape[shape] = {a: _trial(layer, a, x, size) for a in geometry.algorithms}
+            found["trials"][name] = by_shape[shape]
+        output = torch.zeros(geometry.output)
+        found["largest_call_bytes"] = max(found["largest_call_bytes"], x.nbytes + output.nbytes)
+        called.add(name)
+        return output
 
-    for name, layer in products(module).items():
-        layer.register_forward_pre_hook(partial(observe, name), with_kwargs=True)
+    for name, layer in layers.items():
+        vars(layer)["forward"] = partial(observe, name)
     run()
-    return timings
+    found["direct_bytes"] = sum(layers[name].packed_bytes("direct") for name in called)
+    found["inspected"] = [name for name, layer in layers.items() if layer.inspected]
+    return found
 
 
-def choose(stages: Mapping[str, Timings], budget_bytes: int) -> dict[str, dict[str, str]]:
-    """Winograd's weights are larger. The budget goes first where a byte saves the most time."""
-    chosen = {stage: dict.fromkeys(layers, "direct") for stage, layers in stages.items()}
-    offers = []
-    for stage, layers in stages.items():
-        for name, trials in layers.items():
+def offers(surveys: Mapping[str, Survey], mapped_at_each_call: bool) -> list[Offer]:
+    """Winograd's weights are larger. Those where a byte saves the most time come first."""
+    found = []
+    for stage, surveyed in surveys.items():
+        for layer, trials in surveyed["trials"].items():
             for algorithm in trials.keys() - {"direct"}:
-                saved_s = trials["direct"]["run_s"] - trials[algorithm]["run_s"]
                 extra = trials[algorithm]["bytes"] - trials["direct"]["bytes"]
-                offers.append((saved_s / extra, int(extra), stage, name, algorithm))
-    for gain, extra, stage, name, algorithm in sorted(offers, reverse=True):
-        if gain > 0 and extra <= budget_bytes:
-            budget_bytes -= extra
-            chosen[stage][name] = algorithm
-    return chosen
+                saved_s = trials["direct"]["run_s"] - trials[algorithm]["run_s"]
+                if mapped_at_each_call:
+                    saved_s -= extra / MAPPED_BYTES_PER_S
+                    if trials[algorithm]["bytes"] > MAX_MAPPED_BYTES:
+                        continue
+                if saved_s > 0:
+                    found.append(Offer(saved_s / extra, extra, stage, layer, algorithm))
+    return sorted(found, reverse=True)
 
 
-def choose_streamed(layers: Timings) -> dict[str, str]:
-    """For weights that are packed anew at every call."""
-    chosen = {}
-    for name, trials in layers.items():
-        small = {a: _streamed_s(t) for a, t in trials.items() if t["bytes"] <= MAX_STREAMED_BYTES}
-        chosen[name] = min(small, key=small.__getitem__, default="direct")
-    return chosen
+def within(ranked: list[Offer], budget_bytes: float) -> list[Offer]:
+    taken = []
+    for offer in ranked:
+        if offer.extra_bytes <= budget_bytes:
+            budget_bytes -= offer.extra_bytes
+            taken.append(offer)
+    return taken
 
 
-def _streamed_s(trial: dict[str, float]) -> float:
-    return trial["run_s"] + trial["pack_s"]
+def _trial(layer: NativeLayer, algorithm: str, x: torch.Tensor, size: Any) -> Trial:
+    import torch
 
-
-def _trial(layer: NativeProduct, algorithm: str, x: torch.Tensor, size: Any) -> dict[str, float]:
-    height, width = size or x.shape[1:3]
-    flop = 18 * len(x) * height * width * layer.channels * layer.filters
+    flop = layer.geometry(x.shape, size).flop["direct"]
     rows = min(x.shape[1], max(MIN_TRIAL_ROWS, int(x.shape[1] * TRIAL_FLOP / flop) // 4 * 4))
-    part, part_size = x[:, :rows].contiguous(), size and (height * rows // x.shape[1], width)
-    if algorithm not in layer.algorithms(part, part_size):
-        part, part_size = x, size
-    layer.algorithm = algorithm
-    pack_s = _seconds(layer.keep_weights)
-    run_s = min(_seconds(partial(layer.forward, part, size=part_size)) for _ in range(2))
-    layer.kept = None
-    whole_s = run_s * x.shape[1] / part.shape[1]
-    return {"run_s": whole_s, "pack_s": pack_s, "bytes": layer.packed_bytes(algorithm)}
+    shape = (len(x), rows, *x.shape[2:])
+    part_size = size and (size[0] * rows // x.shape[1], size[1])
+    if algorithm not in layer.geometry(shape, part_size).algorithms:
+        shape, part_size = x.shape, size
+    part = torch.randn(shape, generator=torch.Generator().manual_seed(0))  # zeros take another path
+    weights = layer.pack(algorithm)
+    layer.algorithm, layer.packed = algorithm, lambda name: weights
+    call = partial(type(layer).forward, layer, part, size=part_size)
+    run_s = min(_seconds(call) for _ in range(3))
+    layer.packed = layer.pack
+    return {"run_s": run_s * x.shape[1] / shape[1], "bytes": layer.packed_bytes(algorithm)}
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""The operations for a GPU that Triton serves. Products stay with cuBLAS and cuDNN."""
+"""The operations for a GPU that Triton serves. Matmuls stay with cuBLAS and cuDNN."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Gpu(Portable):
     def _ms(self, call: Callable[[], Tensor]) -> float:
         try:
             output = call()
-        except (RuntimeError, OutOfResources) as error:  # this card lacks that kernel
+        except (RuntimeError, OutOfResources) as error:  # this GPU lacks that kernel
             print(f"An attention kernel is left out: {error}")
             return math.inf
         if output.is_cuda:

@@ -1,180 +1,207 @@
-"""The C++ kernels in `cpu/`, as operations on float32 tensors."""
+"""The C++ kernels in `cpu/`, as operations on float32 tensors. int16 exists only inside them."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-import mmap
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import struct
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tinydiffusion.engines.fused.kernels.portable import (
+    Affine,
+    Layer,
+    Norm,
     Portable,
-    Product,
     Size,
     evenly_spaced,
-    scale_and_shift,
 )
 
-RUN = 256  # pixels whose moments are summed in float32 before they are merged
 # How many packed weights each algorithm has for one of a 3x3 filter's input channels.
 # `folded` is Winograd on an input that is upsampled by exactly 2.
 POSITIONS = {"direct": 9, "winograd": 36, "folded": 25}
-
-
-def _structure(pointers: str, integers: str) -> type[ctypes.Structure]:
-    fields: list[tuple[str, Any]] = [(name, ctypes.c_void_p) for name in pointers.split()]
-    fields += [(name, ctypes.c_int64) for name in integers.split()]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-
-
-_Convolution = _structure(
-    "input scale shift weights bias residual output",
-    "batch input_height input_width channels height width output_height output_width filters "
-    "kernel stride padding silu gated threads",
-)
-_Attention = _structure(
-    "query key value output",
-    "query_pitch key_pitch value_pitch batch heads head_size queries keys threads",
-)
+# The C structures of the same names.
+_CONVOLUTION = struct.Struct("7P16qd")
+_ATTENTION = struct.Struct("4P9q")
+_GROUP_NORM = struct.Struct("5P5qd")
 
 
 class Native(Portable):
     name = "native"
 
-    def __init__(self, library: Path) -> None:
-        super().__init__()
-        self.library = ctypes.CDLL(str(library))
+    def __init__(self, library: Path, precision: str = "fp32", banded: bool = False) -> None:
+        super().__init__(banded)
+        self.library, self.precision = ctypes.CDLL(str(library)), precision
+        self.library.packed_bytes.restype = ctypes.c_int64
         self.panel: int = self.library.panel_width()
 
-    def call(self, function: str, *arguments: Any, structure: Any = None) -> None:
-        """Tensors go by address, and the number of threads goes last."""
-        values = [_address(a) if isinstance(a, Tensor) else a for a in arguments]
-        values.append(torch.get_num_threads())
-        typed: Any
-        if structure:
-            typed = [ctypes.byref(structure(*values))]
-        else:
-            kinds = [
-                ctypes.c_void_p if isinstance(a, Tensor) else ctypes.c_int64 for a in arguments
-            ]
-            typed = (kind(v) for kind, v in zip([*kinds, ctypes.c_int64], values, strict=True))
-        profiled = torch.autograd._profiler_enabled()
-        with torch.profiler.record_function(f"fused::{function}") if profiled else nullcontext():
-            getattr(self.library, function)(*typed)
+    @property
+    def instructions(self) -> str:
+        """Those of the int16 matmul."""
+        self.library.instructions.restype = ctypes.c_char_p
+        return str(self.library.instructions().decode())
 
-    def product(self, *layers: Any, gated: bool = False) -> NativeProduct:
-        return NativeProduct(self, layers, gated)
+    def call(self, function: str, *arguments: Any) -> None:
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"fused::{function}"):
+                getattr(self.library, function)(*arguments)
+        else:
+            getattr(self.library, function)(*arguments)
+
+    def layer(self, *sources: Any, gated: bool = False) -> NativeLayer:
+        return NativeLayer(self, sources, gated)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         batch, queries, channels = query.shape
         if key.shape != value.shape or key.shape[::2] != (batch, channels) or channels % heads:
             raise ValueError(f"Keys of {key.shape} do not fit queries of {query.shape}.")
-        inputs = [evenly_spaced(tensor) for tensor in (query, key, value)]
+        if not (query.numel() and key.numel()):
+            return torch.zeros(query.shape)
+        query, key, value = evenly_spaced(query), evenly_spaced(key), evenly_spaced(value)
         output = torch.empty(query.shape)
-        pitches = [tensor.stride(1) for tensor in inputs]
-        sizes = (batch, heads, channels // heads, queries, key.shape[1])
-        self.call("attention", *inputs, output, *pitches, *sizes, structure=_Attention)
+        arguments = _ATTENTION.pack(
+            *(_address(query), _address(key), _address(value), _address(output)),
+            *(query.stride(1), key.stride(1), value.stride(1)),
+            *(batch, heads, channels // heads, queries, key.shape[1], torch.get_num_threads()),
+        )
+        self.call("int16_attention" if self.precision == "int16" else "attention", arguments)
+        self.flop += 4 * batch * queries * key.shape[1] * channels
         return output
 
-    def affine(self, x: Tensor, norm: nn.GroupNorm) -> tuple[Tensor, Tensor]:
+    def affine(self, x: Tensor, norm: nn.GroupNorm) -> Affine:
         batch, height, width, channels = x.shape
-        pixels = height * width
-        counts = (pixels - torch.arange(0.0, pixels, RUN, dtype=torch.float64)).clamp(max=RUN)
-        means, deviations = torch.empty(2, batch, len(counts), channels)
-        self.call("moments", x, batch, pixels, channels, RUN, means, deviations)
-        return scale_and_shift(norm, means, deviations, counts.float())
+        if channels != norm.num_channels or not x.is_contiguous():
+            raise ValueError(f"An input of {x.shape} does not fit {norm}.")
+        scale, shift = torch.empty(batch, channels), torch.empty(batch, channels)
+        arguments = _GROUP_NORM.pack(
+            *(_address(x), _address(norm.weight), _address(norm.bias)),
+            *(_address(scale), _address(shift), batch, height * width, channels),
+            *(norm.num_groups, torch.get_num_threads(), norm.eps),
+        )
+        self.call("group_norm", arguments)
+        return Affine(scale, shift)
 
 
-class NativeProduct(Product):
+class Geometry(NamedTuple):
+    """What follows from the shape of a layer's input."""
+
+    algorithms: tuple[str, ...]
+    output: tuple[int, ...]
+    sizes: tuple[int, ...]  # the `Convolution` structure's, from `batch` to `padding`
+    flop: dict[str, float]  # for each algorithm
+
+
+class NativeLayer(Layer):
     kernels: Native
 
-    def __init__(self, kernels: Native, layers: Sequence[Any], gated: bool) -> None:
-        super().__init__(kernels, layers, gated)
-        linear = isinstance(layers[0], nn.Linear)
-        self.channels: int = layers[0].in_features if linear else layers[0].in_channels
-        self.filters: int = sum(one.out_features if linear else one.out_channels for one in layers)
-        self.algorithm = "direct"
+    def __init__(self, kernels: Native, sources: Sequence[Any], gated: bool) -> None:
+        super().__init__(kernels, sources, gated)
+        self.channels = self.in_features
+        self.filters = self.out_features
+        self.algorithm = "direct"  # where the input allows it
+        # Gives an algorithm's packed weights. They are held only for the length of a call.
+        self.packed: Callable[[str], Tensor] = self.pack
+        self._geometries: dict[Any, Geometry] = {}
         bias = torch.zeros(self.filters) if self.bias is None else self.bias
         if gated:  # in the packed weights' order
             halves = F.pad(bias.view(2, -1), (0, -(self.filters // 2) % (kernels.panel // 2)))
             bias = halves.unflatten(1, (-1, kernels.panel // 2)).transpose(0, 1).flatten()
         self.padded_bias = F.pad(bias, (0, -len(bias) % kernels.panel))
 
-    def algorithms(self, x: Tensor, size: Size | None) -> list[str]:
-        if (self.kernel, self.stride, self.padding) != (3, 1, 1):
-            return ["direct"]
-        return ["direct", "folded" if size == (2 * x.shape[1], 2 * x.shape[2]) else "winograd"]
+    def geometry(self, shape: Sequence[int], size: Size | None) -> Geometry:
+        if shape[-1] != self.channels or (len(shape) != 4 and (size or not self.pointwise)):
+            raise ValueError(f"An input of {shape} does not fit {self.channels} channels.")
+        image = tuple(shape) if len(shape) == 4 else (1, 1, math.prod(shape[:-1]), self.channels)
+        seen = size or image[1:3]
+        sides = [(side + 2 * self.padding - self.kernel) // self.stride + 1 for side in seen]
+        leading = (image[0], *sides) if len(shape) == 4 else shape[:-1]
+        per_position = 2 * image[0] * self.channels * self.filters
+        flop = {"direct": float(per_position * math.prod(sides) * self.kernel**2)}
+        if (self.kernel, self.stride, self.padding) == (3, 1, 1):
+            name = "folded" if seen == (2 * image[1], 2 * image[2]) else "winograd"
+            tiles = math.prod(math.ceil(side / 4) for side in sides)
+            flop[name] = per_position * tiles * POSITIONS[name]
+        return Geometry(
+            tuple(flop),
+            (*leading, self.filters // 2 if self.gated else self.filters),
+            (*image, *seen, *sides, self.filters, self.kernel, self.stride, self.padding),
+            flop,
+        )
 
     def packed_bytes(self, algorithm: str) -> int:
         positions = self.kernel**2 if algorithm == "direct" else POSITIONS[algorithm]
-        return 4 * len(self.padded_bias) * self.channels * positions
+        each = self.kernels.library.packed_bytes(ctypes.c_int64(self.channels))
+        return int(each * positions * len(self.padded_bias) // self.kernels.panel)
 
-    def pack(self) -> Tensor:
-        packed = _allocate(self.packed_bytes(self.algorithm))
-        shared = (self.weight().contiguous(), self.filters, self.channels)
-        if self.algorithm == "direct":
-            self.kernels.call("pack_direct", *shared, self.kernel**2, self.gated, packed)
+    def pack(self, algorithm: str) -> Tensor:
+        """The weights in the order, and the precision, in which that algorithm reads them."""
+        packed, weight = torch.empty(self.packed_bytes(algorithm) // 4), self.joined().contiguous()
+        if algorithm == "direct":
+            function, details = "pack_direct", [self.kernel**2, self.gated]
         else:
-            self.kernels.call("pack_winograd", *shared, self.algorithm == "folded", packed)
+            function, details = "pack_winograd", [algorithm == "folded"]
+        self.kernels.call(
+            function,
+            ctypes.c_void_p(_address(weight)),
+            *map(ctypes.c_int64, (self.filters, self.channels, *details)),
+            ctypes.c_void_p(_address(packed)),
+            ctypes.c_int64(torch.get_num_threads()),
+        )
         return packed
-
-    def keep_weights(self) -> None:
-        self.kept = self.pack()
 
     def forward(
         self,
         x: Tensor,
-        norm: nn.GroupNorm | None = None,
+        norm: Norm | Affine | None = None,
         silu: bool = False,
         size: Size | None = None,
         add: Tensor | None = None,
         residual: Tensor | None = None,
         overwrite: bool = False,
     ) -> Tensor:
-        leading = x.shape[:-1]
-        x = x.contiguous() if x.ndim == 4 else x.reshape(1, 1, -1, x.shape[-1]).contiguous()
-        if x.shape[3] != self.channels or self.algorithm not in self.algorithms(x, size):
-            raise ValueError(f"An input of {x.shape} does not fit these {self.algorithm} weights.")
-        seen = size or x.shape[1:3]
-        sides = [(side + 2 * self.padding - self.kernel) // self.stride + 1 for side in seen]
-        shape = (len(x), *sides) if len(leading) == 3 else leading
-        shape = (*shape, self.filters // 2 if self.gated else self.filters)
+        kernels, x = self.kernels, x.contiguous()
+        geometry = self._geometries.get((x.shape, size))
+        if geometry is None:
+            geometry = self._geometries[x.shape, size] = self.geometry(x.shape, size)
         if residual is not None:
-            residual = residual.expand(shape).contiguous()
-        output = residual if overwrite and residual is not None else torch.empty(shape)
-        bias = self.padded_bias.repeat(len(x), 1)
+            residual = residual.expand(geometry.output).contiguous()
+        output = residual if overwrite and residual is not None else torch.empty(geometry.output)
+        if not output.numel():
+            return output
+
+        scale, shift, layer_norm_eps = None, None, 0.0
+        if isinstance(norm, nn.LayerNorm):
+            if kernels.precision == "int16" and norm.bias is not None and norm.eps > 0:
+                scale, shift, layer_norm_eps = norm.weight, norm.bias, norm.eps
+            else:
+                x = norm(x)
+        elif norm is not None:
+            scale, shift = norm if isinstance(norm, Affine) else kernels.affine(x, norm)
+        bias = self.padded_bias
         if add is not None:
-            bias[:, : self.filters] += add
-        scale, shift = self.kernels.affine(x, norm) if norm else (None, None)
-        weights = self.pack() if self.kept is None else self.kept
-        self.kernels.call(
-            "convolve_direct" if self.algorithm == "direct" else "convolve_winograd",
-            *(x, scale, shift, weights, bias, residual, output),
-            *(*x.shape, *seen, *sides, self.filters),
-            *(self.kernel, self.stride, self.padding, silu, self.gated),
-            structure=_Convolution,
+            bias = bias + F.pad(add.expand(len(x), self.filters), (0, len(bias) - self.filters))
+
+        algorithm = self.algorithm if self.algorithm in geometry.algorithms else "direct"
+        weights = self.packed(algorithm)
+        arguments = _CONVOLUTION.pack(
+            *(_address(x), _address(scale), _address(shift), _address(weights), _address(bias)),
+            *(_address(residual), _address(output), *geometry.sizes),
+            *(0 if add is None else bias.stride(0), silu, self.gated, torch.get_num_threads()),
+            layer_norm_eps,
         )
+        kernels.call("convolve_direct" if algorithm == "direct" else "convolve_winograd", arguments)
+        kernels.flop += geometry.flop[algorithm]
         return output
 
 
-def _address(tensor: Tensor) -> int:
-    if tensor.dtype != torch.float32 or not tensor.is_cpu:
+def _address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
         raise TypeError(f"The kernels take float32 on the CPU, not {tensor.type()}.")
     return tensor.data_ptr()
-
-
-def _allocate(size: int) -> Tensor:
-    """Weights stream past the TLB at every call, which huge pages spare."""
-    if size < 2**21:
-        return torch.empty(size // 4)
-    memory = mmap.mmap(-1, math.ceil(size / 2**21) * 2**21, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.float32)

@@ -6,7 +6,7 @@ Tensors are channels-last by shape: [batch, height, width, channels] or [..., ch
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,40 +14,64 @@ from torch import Tensor, nn
 
 BAND_BYTES = 2**23
 Size = tuple[int, int]
+Norm = nn.GroupNorm | nn.LayerNorm
 
 
-class Product(nn.Module):
+class Affine(NamedTuple):
+    """A GroupNorm of a whole image, as two [batch, channels] tensors."""
+
+    scale: Tensor
+    shift: Tensor
+
+
+class Layer(nn.Module):
     """Linear or convolution layers that share an input, with their neighbours folded in."""
 
-    def __init__(self, kernels: Portable, layers: Sequence[Any], gated: bool) -> None:
+    def __init__(self, kernels: Portable, sources: Sequence[Any], gated: bool) -> None:
         super().__init__()
         self.kernels, self.gated = kernels, gated
-        self.layers = tuple(layers)  # a tuple hides them from `to`, which would move unused copies
-        self.kernel, self.stride, self.padding = (
-            getattr(layers[0], name, (default,))[0]
-            for name, default in (("kernel_size", 1), ("stride", 1), ("padding", 0))
-        )
-        biases = [layer.bias for layer in layers]
+        self.sources = tuple(sources)  # a tuple hides them from `to`, which would move spare copies
+        first = sources[0]
+        self.kernel = self.stride = 1
+        self.padding = 0
+        self.in_features: int
+        self.out_features: int
+        if isinstance(first, nn.Linear):
+            self.in_features = first.in_features
+            self.out_features = sum(source.out_features for source in sources)
+        else:
+            self.in_features, self.out_features = first.in_channels, first.out_channels
+            self.kernel, self.stride = first.kernel_size[0], first.stride[0]
+            self.padding = first.padding[0]
+        self.pointwise = (self.kernel, self.stride, self.padding) == (1, 1, 0)
+        biases = [source.bias for source in sources]
         self.bias: Tensor | None
         self.register_buffer("bias", None if biases[0] is None else torch.cat(biases))
         self.kept: Tensor | None
         self.register_buffer("kept", None)
+        self.inspected = False
 
+    @property
     def weight(self) -> Tensor:
+        """For a network's own code, which often asks a layer for its type or device."""
+        self.inspected = True
+        return self.joined() if self.kept is None else self.kept
+
+    def joined(self) -> Tensor:
         """With mapped layers, dropping the result releases its pages."""
-        weights = [layer.weight for layer in self.layers]
+        weights = [source.weight for source in self.sources]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return weight.flatten(1) if self.kernel == 1 else weight
+        return weight.flatten(1) if self.pointwise else weight
 
     def keep_weights(self) -> None:
         """Lays them out for good. Until then every call fetches them again."""
-        layout = torch.contiguous_format if self.kernel == 1 else torch.channels_last
-        self.kept, self.layers = self.weight().contiguous(memory_format=layout), ()
+        layout = torch.contiguous_format if self.pointwise else torch.channels_last
+        self.kept, self.sources = self.joined().contiguous(memory_format=layout), ()
 
     def forward(
         self,
         x: Tensor,
-        norm: nn.GroupNorm | None = None,
+        norm: Norm | None = None,
         silu: bool = False,
         size: Size | None = None,
         add: Tensor | None = None,
@@ -58,7 +82,9 @@ class Product(nn.Module):
 
         `add` is [batch, filters]. With `overwrite`, the output may take the residual's place.
         """
-        weight = self.weight() if self.kept is None else self.kept
+        weight = self.joined() if self.kept is None else self.kept
+        if isinstance(norm, nn.LayerNorm):
+            x, norm = norm(x), None
         large = x.nbytes > BAND_BYTES and (self.kernel, self.stride, self.padding) == (3, 1, 1)
         if self.kernels.banded and large:
             y = self._in_bands(x, weight, norm, silu, size, residual, overwrite)
@@ -67,7 +93,7 @@ class Product(nn.Module):
             x = self.kernels.group_norm(x, norm, silu)
         if size:
             x = to_pixels(F.interpolate(to_planes(x), size))
-        if self.kernel == 1:
+        if self.pointwise:
             y = F.linear(x, weight, self.bias)
         else:
             y = to_pixels(F.conv2d(to_planes(x), weight, self.bias, self.stride, self.padding))
@@ -87,12 +113,12 @@ class Product(nn.Module):
         residual: Tensor | None,
         overwrite: bool,
     ) -> Tensor:
-        """The statistics are of the whole picture and each band has its halo, so this is exact."""
+        """The statistics are of the whole image and each band has its halo, so this is exact."""
         batch, _, _, channels = x.shape
         height, width = size or x.shape[1:3]
         rows, columns = _nearest(x.shape[1], height), _nearest(x.shape[2], width)
         step = max(1, BAND_BYTES // (batch * width * channels * x.element_size()))
-        affine = norm and scale_and_shift(norm, *_moments(x, step))
+        affine = norm and self.kernels.affine(x, norm)
         if residual is None:
             y = x.new_zeros(batch, height, width, len(weight))
         else:
@@ -101,7 +127,7 @@ class Product(nn.Module):
             bottom = min(top + step, height)
             band = x[:, rows[max(top - 1, 0) : bottom + 1]]
             if affine:
-                band = torch.addcmul(affine[1][:, None, None], band, affine[0][:, None, None])
+                band = torch.addcmul(affine.shift[:, None, None], band, affine.scale[:, None, None])
                 band = F.silu(band, inplace=True) if silu else band
             band = band[:, :, columns] if size else band
             band = F.pad(band.to(x.dtype), (0, 0, 1, 1, int(top == 0), int(bottom == height)))
@@ -111,12 +137,16 @@ class Product(nn.Module):
 
 class Portable:
     name = "portable"
+    flop = 0.0  # of the matmuls so far, where the kernels count them
 
     def __init__(self, banded: bool = False) -> None:
         self.banded = banded  # large convolutions work a band of rows at a time
 
-    def product(self, *layers: Any, gated: bool = False) -> Product:
-        return Product(self, layers, gated)
+    def layer(self, *sources: Any, gated: bool = False) -> Layer:
+        return Layer(self, sources, gated)
+
+    def affine(self, x: Tensor, norm: nn.GroupNorm) -> Affine:
+        return _scale_and_shift(norm, *_moments(x, max(1, BAND_BYTES // x[:, 0].nbytes)))
 
     def group_norm(self, x: Tensor, norm: nn.GroupNorm, silu: bool) -> Tensor:
         y = to_pixels(norm(to_planes(x)))
@@ -147,10 +177,8 @@ def evenly_spaced(tokens: Tensor) -> Tensor:
     return tokens if even else tokens.clone(memory_format=torch.contiguous_format)
 
 
-def scale_and_shift(
-    norm: nn.GroupNorm, means: Tensor, deviations: Tensor, counts: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A GroupNorm as two [batch, channels] tensors, from the moments of runs of pixels.
+def _scale_and_shift(norm: nn.GroupNorm, means: Tensor, deviations: Tensor, counts: Tensor) -> Affine:
+    """From the moments of runs of pixels.
 
     `means` and the summed squared `deviations` are [batch, runs, channels]; `counts` is [runs].
     """
@@ -161,7 +189,7 @@ def scale_and_shift(
     variance = (deviations + weights * (means - mean) ** 2).sum((1, 3), keepdim=True) / total
     gain, offset = (p.view(norm.num_groups, -1) for p in (norm.weight, norm.bias))
     scale = (variance + norm.eps).rsqrt() * gain
-    return scale.flatten(1), (offset - mean * scale).flatten(1)
+    return Affine(scale.flatten(1), (offset - mean * scale).flatten(1))
 
 
 def _moments(x: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
