@@ -22,7 +22,7 @@ from triton.compiler import ASTSource
 from tinydiffusion.engines.fused.kernels import triton_attention, triton_pointwise
 
 POINTERS = ("query", "key", "value", "output", "x", "y", "gain", "offset")
-OTHER_TYPES = {"partial": "*fp32", "scale": "fp32", "eps": "fp32"}
+OTHER_TYPES = {"partial": "*fp32", "moments": "*fp32", "scale": "fp32", "eps": "fp32"}
 Case = tuple[int, str, Any, dict[str, Any], dict[str, int]]
 
 
@@ -36,10 +36,12 @@ def cases(everything: bool) -> Iterator[Case]:
             constants = triton_attention.constants(size, keys, blocks) | {"UPCAST": False}
             options = {"num_warps": blocks.warps, "num_stages": blocks.stages}
             yield capability, dtype, triton_attention.attention_kernel, constants, options
-    norm = {"RUNS": 32, "GROUPS": 32, "SIZE": 10, "ROWS": triton_pointwise.TILE // 16, "WIDTH": 16}
+    tile = {"CHANNELS": 320, "ROWS": triton_pointwise.ROWS, "COLUMNS": triton_pointwise.COLUMNS}
+    runs = {"RUNS": 256, "SIZE": 10, "CHANNELS": 320}
     for capability in (80, 90) if everything else (90,):
-        yield capability, "fp16", triton_pointwise.sums_kernel, norm | {"TILES": 2}, {}
-        yield capability, "fp16", triton_pointwise.normalise_kernel, norm | {"SILU": True}, {}
+        yield capability, "fp16", triton_pointwise.sums_kernel, tile | runs | {"TILES": 2}, {}
+        yield capability, "fp16", triton_pointwise.moments_kernel, runs | {"WIDTH": 16}, {}
+        yield capability, "fp16", triton_pointwise.normalise_kernel, tile | {"SILU": True}, {}
         yield capability, "fp16", triton_pointwise.geglu_kernel, {"HALF": 1280, "BLOCK": 1024}, {}
 
 

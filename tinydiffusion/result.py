@@ -46,6 +46,7 @@ class StageCompute(TypedDict, total=False):
 
 class Compute(TypedDict, total=False):
     matmul_gflop_per_s: float | None
+    matmul_source: str | None
     matmul_precision: str
     stages: dict[str, StageCompute]
 

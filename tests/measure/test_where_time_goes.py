@@ -1,5 +1,6 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,11 +12,13 @@ def test_operation_counts_at_full_size(bench, monkeypatch):
     from tinydiffusion.models.weights.checkpoint import Checkpoint
 
     monkeypatch.setattr(Checkpoint, "config", lambda _, name: architecture("sd15")[name]["config"])
+    clock = SimpleNamespace(spans_ms=lambda name: [1000, 1000])
+    medians = {"unet": 2000, "vae": 1000, "total": 30}
     stages = compute.describe_compute(
         bench.model("height=512"),
-        "cpu",
-        {"unet": 2000, "vae": 1000, "total": 3000},
-        {"unet": 2},
+        SimpleNamespace(device="cpu", runtime={}),
+        SimpleNamespace(clocks=[clock]),
+        SimpleNamespace(stats_ms={name: {"median": ms} for name, ms in medians.items()}),
     )["stages"]
     assert stages["unet"]["gflop_per_s"] == pytest.approx(1607, abs=1)
     assert stages["vae"]["gflop"] == pytest.approx(2515, abs=1)
@@ -42,7 +45,18 @@ def test_a_profile_comes_from_a_pass_of_its_own(bench, engine, operator):
     events = json.loads((bench.folder / "trace.json").read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == sum(int(row["calls"]) for row in rows)
     unet = result.compute["stages"]["unet"]
-    assert unet["matmul_share"] == unet["gflop_per_s"] / result.compute["matmul_gflop_per_s"]
+    done = unet.get("executed_gflop", unet["gflop"]) / unet["gflop"]
+    assert (done < 1) == (engine == "fused")  # Winograd, and what is computed once
+    limit = result.compute["matmul_gflop_per_s"]
+    assert unet["matmul_share"] == pytest.approx(done * unet["gflop_per_s"] / limit)
+
+
+def test_the_limit_is_that_of_the_cells_number_format(bench, monkeypatch):
+    result = bench.ok("engine=fused", "precision=int16")
+    assert result.compute["matmul_precision"] == "int16"
+    assert result.compute["matmul_source"] == "instructions"
+    monkeypatch.setenv("CXX", "no-such-c++")
+    assert bench.ok("engine=torch").compute["matmul_source"] == "torch.matmul"
 
 
 @pytest.mark.parametrize("engine", ["diffusers", "fused"])

@@ -47,7 +47,7 @@ class Eager(StageEngine):
         if self._needs_fp32_attention(stage):
             cast_attention(module, "fp32")
         if low and self.device == "cpu":
-            from tinydiffusion.engines.fused.blocks import fuse
+            from tinydiffusion.engines.fused.fusing import fuse
             from tinydiffusion.engines.fused.kernels.portable import Portable
 
             fuse(module, Portable(banded=True), attention=False)

@@ -48,7 +48,7 @@ def check_fits(cell: Cell, available: int | None, place: str, offloads: bool) ->
 
 
 def _needed(cell: Cell, offloads: bool) -> int:
-    counts = _parameter_counts(cell)
+    counts = parameter_counts(cell)
 
     def held(precision: str, memory: str) -> int:
         weights = sum(counts.values())
@@ -63,7 +63,7 @@ def _needed(cell: Cell, offloads: bool) -> int:
     return max(held(cell.precision, cell.memory), held("fp32", "normal") * cell.verify)
 
 
-def _parameter_counts(cell: Cell) -> dict[str, int]:
+def parameter_counts(cell: Cell) -> dict[str, int]:
     """Empty for a hub id, whose size is unknown before its download."""
     counts: dict[str, int] = {}
     path = Path(cell.weights)

@@ -1,10 +1,14 @@
+import math
+
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
+from safetensors.torch import load, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from tinydiffusion.engines.fused import blocks
 from tinydiffusion.engines.fused import engine as fused
+from tinydiffusion.engines.fused.fusing import fuse
+from tinydiffusion.engines.fused.kernels.native import NativeLayer
 from tinydiffusion.engines.fused.kernels.portable import Portable
 from tinydiffusion.engines.offload import take_turns
 from tinydiffusion.pipeline.parts import seeded_inputs
@@ -21,6 +25,44 @@ def test_without_a_compiler_it_runs_and_says_what_it_left_out(bench, monkeypatch
     (warning,) = result.warnings
     assert "left out Winograd" in warning and cause in warning
     assert result.runtime["kernels"] == "portable" and result.fidelity["psnr_db"] >= 60
+
+
+def test_int16_never_becomes_another_precision(bench, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-c++")
+    result = bench.run("engine=fused", "precision=int16")
+    assert result.status == "unsupported" and "no precision=int16 here" in result.error
+
+
+def test_int16_is_chosen_only_by_name_and_draws_the_same_image(bench):
+    wide, narrow = (bench.ok("engine=fused", f"precision={p}") for p in ("auto", "int16"))
+    assert (wide.config["precision"], narrow.config["precision"]) == ("fp32", "int16")
+    assert narrow.fidelity["psnr_db"] >= 60 and narrow.runtime["instructions"]
+    errors = [result.fidelity["relative_error"]["unet"] for result in (wide, narrow)]
+    assert 5 * errors[0] < errors[1] < 2e-3
+
+
+@pytest.mark.parametrize("damage", [math.nan, math.inf])
+def test_a_broken_weight_fails_an_int16_cell(bench, tiny_copy, damage):
+    file = tiny_copy / "unet/diffusion_pytorch_model.safetensors"
+    tensors = load(file.read_bytes())
+    tensors["mid_block.resnets.0.conv1.weight"][3, 2, 1, 1] = damage
+    save_file(tensors, file)
+    result = bench.run("engine=fused", "precision=int16", f"weights={tiny_copy}", "verify=false")
+    assert result.status == "failed" and "NaN" in result.error
+
+
+@pytest.mark.parametrize("family", ["sd3", pytest.param("flux_schnell", marks=pytest.mark.slow)])
+def test_transformers_run_in_int16(bench, shelf, family):
+    result = bench.ok("engine=fused", "precision=int16", f"weights={shelf[family]}")
+    in_our_kernels = result.runtime["executed_gflop"]["unet"] * result.denoiser_calls
+    assert in_our_kernels == pytest.approx(result.compute["stages"]["unet"]["gflop"], rel=0.05)
+    assert result.fidelity["relative_error"]["unet"] < 2e-3
+
+
+def test_a_warm_load_packs_nothing(bench, monkeypatch):
+    bench.ok("engine=fused", "precision=int16")
+    monkeypatch.setattr(NativeLayer, "pack", lambda *arguments: pytest.fail("packed again"))
+    assert not bench.ok("engine=fused", "precision=int16", "seed=7").built[1:]  # its reference
 
 
 def test_bf16_runs_only_on_a_cpu_that_has_it(bench, monkeypatch):
@@ -66,8 +108,8 @@ def test_what_does_not_change_is_computed_once(bench):
     stage = bench.model().stages["unet"]
     inputs, module = seeded_inputs(stage, 0), stage.load()
     stock = flop(module, inputs)
-    blocks.fuse(module, Portable())
-    call = FusedCall(stage, module)
+    fuse(module, Portable())
+    call = FusedCall(stage, module, Portable())
     first, later = flop(call, inputs), flop(call, inputs)
     assert later < first < stock
     assert flop(call, [tensor.clone() for tensor in inputs]) == first  # a new image starts anew

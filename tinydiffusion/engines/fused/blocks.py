@@ -6,16 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.activations import GEGLU
-from diffusers.models.attention_processor import Attention, AttnProcessor2_0
-from diffusers.models.autoencoders.vae import Decoder
-from diffusers.models.resnet import ResnetBlock2D
-from diffusers.models.transformers.transformer_2d import Transformer2DModel
-from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
+from tinydiffusion.engines.fused.kernels.portable import Layer, Portable, to_pixels, to_planes
 from tinydiffusion.errors import Unsupported
-from tinydiffusion.engines.fused.kernels.portable import Portable, Layer, to_pixels, to_planes
 
 
 class Convolution(nn.Module):
@@ -135,7 +129,9 @@ class Transformer(nn.Module):
         self.leave = kernels.layer(stock.proj_out)
         self.twins = False
 
-    def forward(self, x: Tensor, encoder_hidden_states: Tensor, return_dict: bool = False, **others: Any) -> tuple[Tensor]:
+    def forward(
+        self, x: Tensor, encoder_hidden_states: Tensor, return_dict: bool = False, **others: Any
+    ) -> tuple[Tensor]:
         _refuse(others)
         x = to_pixels(x)
         tokens = self.enter(x[: len(x) // 2] if self.twins else x, self.norm).flatten(1, 2)

@@ -14,7 +14,13 @@ from tinydiffusion.models.stage import Stage
 class FusedCall:
     """Projects the text when a new tensor of it arrives, which is at each image's first step."""
 
-    def __init__(self, stage: Stage, module: Any, kernels: Portable, executed_gflop: dict[str, float] | None = None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        module: Any,
+        kernels: Portable,
+        executed_gflop: dict[str, float] | None = None,
+    ) -> None:
         self.stage, self.module, self.kernels = stage, module, kernels
         self.executed_gflop = {} if executed_gflop is None else executed_gflop  # by its last call
         self.readers = [layer for layer in module.modules() if isinstance(layer, CrossAttention)]

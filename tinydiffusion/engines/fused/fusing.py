@@ -146,14 +146,18 @@ def _is_plain_upsample(block: Any) -> bool:
 
 
 def _is_plain_transformer(block: Any) -> bool:
-    return block.is_input_continuous and _has_plain_layers(block) and all(
-        layer.norm_type == "layer_norm"
-        and isinstance(layer.ff.net[0], GEGLU)
-        and not (layer.only_cross_attention or layer.double_self_attention or layer.pos_embed)
-        and not hasattr(layer, "fuser")
-        and _is_plain_attention(layer.attn1)
-        and _is_plain_attention(layer.attn2)
-        for layer in block.transformer_blocks
+    return (
+        block.is_input_continuous
+        and _has_plain_layers(block)
+        and all(
+            layer.norm_type == "layer_norm"
+            and isinstance(layer.ff.net[0], GEGLU)
+            and not (layer.only_cross_attention or layer.double_self_attention or layer.pos_embed)
+            and not hasattr(layer, "fuser")
+            and _is_plain_attention(layer.attn1)
+            and _is_plain_attention(layer.attn2)
+            for layer in block.transformer_blocks
+        )
     )
 
 

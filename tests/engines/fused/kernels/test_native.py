@@ -1,8 +1,13 @@
 """The C++ kernels against torch, at sizes that fit no vector or block."""
 
+import itertools
+from contextlib import ExitStack
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
+from emulated import EmulatedArm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -11,27 +16,60 @@ from tinydiffusion.engines.fused.kernels import toolchain
 from tinydiffusion.engines.fused.kernels.native import Native
 from tinydiffusion.engines.fused.kernels.portable import Portable, to_pixels, to_planes
 
-OTHER_WIDTHS = {"avx512": ["-DLANES=16", "-Wno-psabi"], "neon": ["-DLANES=4", "-DVECTORS=4"]}
+# Each x86 path: the CPU flag that it needs, and the compiler's flags that choose it.
+X86 = {
+    "AVX-512 VNNI": ("avx512_vnni", ["-march=cascadelake"]),
+    "AVX-512": ("avx512bw", ["-march=skylake-avx512"]),
+    "AVX-VNNI": ("avx_vnni", ["-march=haswell", "-mavxvnni"]),
+    "AVX2": ("avx2", ["-march=haswell"]),
+    "portable": ("sse2", ["-march=x86-64"]),
+}
+BUILDS = [(path, precision) for path in ("own", "NEON") for precision in ("fp32", "int16")]
+BUILDS += [("AVX2", "int16")]
+BUILDS += [
+    pytest.param(build, marks=pytest.mark.slow)
+    for build in itertools.product(X86, ("fp32", "int16"))
+    if build not in BUILDS
+]
 
 
-@pytest.fixture(
-    scope="module", params=["own", *(pytest.param(w, marks=pytest.mark.slow) for w in OTHER_WIDTHS)]
-)
+@pytest.fixture(scope="module", params=BUILDS, ids=" ".join)
 def native(request, tmp_path_factory):
+    path, precision = request.param
+    folder, threads = tmp_path_factory.mktemp("kernels"), torch.get_num_threads()
+    with ExitStack() as stack:
+        if path == "NEON":
+            stack.enter_context(EmulatedArm(folder))
+            library = EmulatedArm.compile(precision, folder)
+        else:
+            library = compile_for_this_cpu(path, precision, folder)
+        kernels = Native(library, precision)
+        if precision == "int16" and path != "own":
+            assert kernels.instructions == path
+        stack.enter_context(torch.no_grad())
+        stack.callback(torch.set_num_threads, threads)
+        yield kernels
+
+
+def compile_for_this_cpu(path, precision, folder):
+    needs, flags = X86.get(path, (None, ()))
+    cpu = Path("/proc/cpuinfo")
+    if needs and not (cpu.exists() and needs in cpu.read_text().split()):
+        pytest.skip(f"this CPU has no {needs}")
     try:
         compiler = toolchain.find_compiler()
     except toolchain.NoKernels as reason:
         pytest.skip(str(reason))
-    folder, flags = tmp_path_factory.mktemp("kernels"), OTHER_WIDTHS.get(request.param, [])
-    threads = torch.get_num_threads()
-    with torch.no_grad():
-        yield Native(toolchain.compile_kernels(compiler, folder, *flags))
-    torch.set_num_threads(threads)
+    return toolchain.compile_kernels(compiler, precision, folder, flags)
+
+
+def within(native, fp32, int16):
+    return fp32 if native.precision == "fp32" else int16
 
 
 def error(output, expected):
     assert output.shape == expected.shape
-    return float((output - expected).norm() / expected.norm())
+    return float((output.double() - expected).norm() / expected.double().norm())
 
 
 def start(threads):
@@ -46,7 +84,7 @@ threads = st.sampled_from([1, 2, 5])
 @given(
     batch=st.integers(1, 3),
     sides=st.tuples(st.integers(2, 37), st.integers(1, 30)),
-    channels=st.sampled_from([2, 6, 32, 44, 330]),
+    channels=st.sampled_from([2, 6, 32, 44, 330, 700]),
     filters=st.sampled_from([3, 16, 37, 100]),
     shrink=st.sampled_from([None, 0, 1]),
     normalise=st.booleans(),
@@ -54,6 +92,8 @@ threads = st.sampled_from([1, 2, 5])
 )
 def test_convolution(native, batch, sides, channels, filters, shrink, normalise, threads):
     start(threads)
+    if EmulatedArm.running and channels > 300:  # emulation is a hundred times slower
+        sides = (min(sides[0], 7), min(sides[1], 5))
     layer, x = nn.Conv2d(channels, filters, 3, padding=1), torch.randn(batch, *sides, channels)
     size = None if shrink is None else (2 * sides[0] - shrink, 2 * sides[1])
     norm, seen = None, to_planes(x)
@@ -63,43 +103,53 @@ def test_convolution(native, batch, sides, channels, filters, shrink, normalise,
         seen = F.silu(norm(seen))
     add, residual = torch.randn(batch, filters), torch.randn(batch, *(size or sides), filters)
     convolved = to_pixels(layer(F.interpolate(seen, size) if size else seen))
-    product = native.product(layer)
-    for algorithm in product.algorithms(x, size):
-        product.algorithm = algorithm
-        output = product(x, norm, True, size, add, residual.clone(), overwrite=True)
-        assert error(output - add[:, None, None] - residual, convolved) < 3e-5, algorithm
+    ours = native.layer(layer)
+    for algorithm in ours.geometry(x.shape, size).algorithms:
+        ours.algorithm = algorithm
+        output = ours(x, norm, True, size, add, residual.clone(), overwrite=True)
+        bound = within(native, 3e-5, 4e-4 if ours.algorithm == "direct" else 3e-3)
+        assert error(output - add[:, None, None] - residual, convolved) < bound, ours.algorithm
 
 
 @pytest.mark.parametrize("sides", [(8, 8), (9, 13), (1, 1)])
 def test_strided_convolution(native, sides):
     layer, x = nn.Conv2d(20, 24, 3, stride=2, padding=1), torch.randn(2, *sides, 20)
-    assert error(native.product(layer)(x), to_pixels(layer(to_planes(x)))) < 1e-5
+    assert error(native.layer(layer)(x), to_pixels(layer(to_planes(x)))) < within(
+        native, 1e-5, 2e-4
+    )
 
 
 @settings(max_examples=40)
 @given(st.integers(1, 230), st.integers(1, 700), st.integers(1, 700), st.booleans(), threads)
 def test_linear_and_geglu(native, rows, channels, half, gated, threads):
     start(threads)
+    if EmulatedArm.running:
+        half = half % 100 + 1
     layer, x = nn.Linear(channels, 2 * half), 4 * torch.randn(2, rows, channels)
     values, gates = layer(x).chunk(2, dim=-1)
     expected = values * F.gelu(gates) if gated else layer(x)
-    assert error(native.product(layer, gated=gated)(x), expected) < 1e-5
+    assert error(native.layer(layer, gated=gated)(x), expected) < within(native, 1e-5, 6e-4)
 
 
 @settings(max_examples=40)
 @given(
     queries=st.integers(1, 300),
-    keys=st.sampled_from([1, 77, 154, 192, 193, 500]),
+    keys=st.sampled_from([1, 77, 192, 193, 256, 257, 500]),
     size=st.sampled_from([3, 40, 64, 160]),
     spread=st.sampled_from([1, 40]),
     threads=threads,
 )
 def test_attention(native, queries, keys, size, spread, threads):
     start(threads)
+    if EmulatedArm.running:
+        queries = queries % 40 + 1
     query = spread * torch.randn(2, queries, 3 * size)
     key, value = torch.randn(2, keys, 6 * size).chunk(2, dim=-1)
     expected = Portable().attention(query.double(), key.double(), value.double(), 3)
-    assert error(native.attention(query, key, value, 3), expected) < 2e-6 * spread
+    assert (
+        error(native.attention(query, key, value, 3), expected)
+        < within(native, 2e-6, 4e-4) * spread
+    )
 
 
 def test_a_large_mean_does_not_swamp_the_variance(native):
@@ -109,16 +159,88 @@ def test_a_large_mean_does_not_swamp_the_variance(native):
     assert error(scale[0, ::4], 1 / deviation) < 1e-4
 
 
-def test_nan_is_not_swallowed(native):
-    x = torch.randn(1, 4, 8)
-    x[0, 0, 0] = torch.nan
-    assert native.attention(x, torch.ones(1, 4, 8), torch.ones(1, 4, 8), 1)[0, 0].isnan().all()
-    assert native.product(nn.Linear(8, 8), gated=True)(x)[0, 0].isnan().all()
+def test_many_rows_after_a_layer_norm(native):
+    start(2)
+    norm, layer, x = nn.LayerNorm(44), nn.Linear(44, 70), 5 + torch.randn(2, 1001, 44)
+    norm.weight.normal_(), norm.bias.normal_()
+    assert error(native.layer(layer)(x, norm), layer(norm(x))) < within(native, 1e-5, 2e-4)
+
+
+def rows_of(kind, count, channels):
+    x = torch.randn(count, channels)
+    if kind == "outliers":
+        x[:, channels // 2] *= 3000
+    elif kind == "equal":  # with equal weights, the largest sum that there can be
+        x = torch.ones(count, channels) * x[:, :1].sign()
+    elif kind == "one value":  # the largest element that there can be
+        x *= torch.arange(channels) == 0
+    return x
+
+
+KINDS = st.sampled_from(["normal", "outliers", "equal", "one value"])
+
+
+@settings(max_examples=60)
+@given(
+    kinds=st.tuples(KINDS, KINDS),
+    channels=st.sampled_from([1, 2, 33, 640, 641, 2000]),
+    exponents=st.lists(st.integers(-25, 25), min_size=1, max_size=9),
+    weight_exponent=st.sampled_from([-8, 0, 8]),
+)
+def test_each_row_keeps_its_accuracy_at_any_scale(
+    native, kinds, channels, exponents, weight_exponent
+):
+    start(2)
+    layer = nn.Linear(channels, 20, bias=False)
+    layer.weight[:] = rows_of(kinds[0], 20, channels) * 10.0**weight_exponent
+    layer.weight[7] = 0
+    x = rows_of(kinds[1], len(exponents), channels) * 10.0 ** torch.tensor(exponents)[:, None]
+    x = torch.cat([x, torch.zeros(1, channels)])
+    output, weight = native.layer(layer)(x).double(), layer.weight.double()
+    # Cauchy-Schwarz bounds each output by this. It is 0 for a row or a filter of zeros.
+    scale = x.double().norm(dim=1, keepdim=True) * weight.norm(dim=1)
+    assert ((output - x.double() @ weight.T).abs() <= within(native, 3e-5, 6e-4) * scale).all()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-20, 1e20])
+def test_convolution_and_attention_at_any_scale(native, scale):
+    start(2)
+    layer, x = nn.Conv2d(40, 9, 3, padding=1, bias=False), torch.randn(1, 9, 10, 40)
+    x[0, 4, 4, 7], x[0, :2] = 1000, 0
+    ours, pairs = native.layer(layer), []
+    for ours.algorithm in ("direct", "winograd"):
+        pairs.append((ours(scale * x), to_pixels(layer(to_planes(x)))))
+    query, key, value = torch.randn(3, 1, 300, 16)
+    query[0, 0], key[0, :260:2] = 0, 0
+    expected = Portable().attention(query, key, value, 2)
+    pairs.append((native.attention(query, key, scale * value, 2), expected))
+    if scale:
+        pairs.append((scale * native.attention(query / scale, key * scale, value, 2), expected))
+    for output, unscaled in pairs:
+        missed = (output.double() - scale * unscaled.double()).norm()
+        assert missed <= within(native, 3e-5, 3e-3) * scale * unscaled.norm()
+
+
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_nan_is_not_swallowed(native, broken):
+    for keys, part in itertools.product((4, 300), range(3)):
+        tokens = torch.randn(3, 1, keys, 8)
+        tokens[part, 0, 1, 0] = broken
+        assert not native.attention(*tokens, 1).isfinite().all(), (keys, part)
+    x = torch.randn(1, 8, 8, 8)
+    x[0, 0, 0, 0] = broken
+    assert not native.layer(nn.Linear(8, 8), gated=True)(x)[0, 0, 0].isfinite().any()
+    for layer, image in ((nn.Conv2d(8, 8, 3, padding=1), x) for x in (x, torch.ones_like(x))):
+        if image.isfinite().all():
+            layer.weight[0, 0, 1, 1] = broken
+        ours = native.layer(layer)
+        for ours.algorithm in ("direct", "winograd"):
+            assert not ours(image)[0, 0, 0, 0].isfinite(), ours.algorithm
 
 
 def test_a_tensor_that_does_not_fit_never_reaches_the_kernels(native):
-    product = native.product(nn.Linear(8, 8))
+    layer = native.layer(nn.Linear(8, 8))
     with pytest.raises(ValueError, match="does not fit"):
-        product(torch.zeros(2, 7))
+        layer(torch.zeros(2, 7))
     with pytest.raises(TypeError, match="float32"):
-        product(torch.zeros(2, 8, dtype=torch.half))
+        layer(torch.zeros(2, 8, dtype=torch.half))

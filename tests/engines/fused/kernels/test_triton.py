@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tinydiffusion.engines.fused import blocks
+from tinydiffusion.engines.fused import blocks, fusing
 from tinydiffusion.engines.fused.kernels.portable import Portable
 from tinydiffusion.pipeline.parts import seeded_inputs
 
@@ -57,7 +57,7 @@ def test_scores_beyond_fp16_stay_finite():
 
 
 @settings(max_examples=12)
-@given(st.integers(2, 40), st.sampled_from([4, 10, 30]), st.booleans(), dtypes)
+@given(st.integers(2, 40), st.sampled_from([4, 10, 30, 80]), st.booleans(), dtypes)
 def test_group_norm_and_geglu(side, size, silu, dtype):
     from tinydiffusion.engines.fused.kernels.triton_pointwise import geglu, group_norm
 
@@ -84,10 +84,10 @@ def test_the_unet_on_our_kernels(bench):
 
     falling = iter(range(0, -100, -1))  # the last candidate, which is ours, is then the fastest
     kernels = Gpu(timer=lambda call: next(falling))
-    blocks.fuse(fused, kernels)
-    for layer in blocks.products(fused).values():
+    fusing.fuse(fused, kernels)
+    for layer in blocks.layers_of(fused).values():
         layer.keep_weights()
-    assert error(FusedCall(stage, fused.to(DEVICE))(*inputs), expected) < 1e-4
+    assert error(FusedCall(stage, fused.to(DEVICE), kernels)(*inputs), expected) < 1e-4
     assert {choice.split()[0] for choice in kernels.choices.values()} == {"triton"}
 
 

@@ -177,7 +177,9 @@ def evenly_spaced(tokens: Tensor) -> Tensor:
     return tokens if even else tokens.clone(memory_format=torch.contiguous_format)
 
 
-def _scale_and_shift(norm: nn.GroupNorm, means: Tensor, deviations: Tensor, counts: Tensor) -> Affine:
+def _scale_and_shift(
+    norm: nn.GroupNorm, means: Tensor, deviations: Tensor, counts: Tensor
+) -> Affine:
     """From the moments of runs of pixels.
 
     `means` and the summed squared `deviations` are [batch, runs, channels]; `counts` is [runs].

@@ -7,25 +7,24 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-TILE = 4096  # elements that a program holds at once
-MAX_RUNS = 64  # partial sums for each group
+# A program takes whole runs of channels, whatever the groups are, so its reads are contiguous.
+ROWS, COLUMNS = 64, 64  # pixels and channels that it holds at once
+MAX_PARTIALS = 4096  # partial sums for each group
 
 
 @triton.jit
 def _tile(
     first: tl.tensor,
     pixels: tl.tensor,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The offsets and mask of some pixels of this program's image and group, and its origin."""
-    image, group = (tl.program_id(1) // GROUPS).to(tl.int64), tl.program_id(1) % GROUPS
-    origin = image * pixels * (GROUPS * SIZE) + group * SIZE
-    rows, columns = first + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    offsets = origin + rows.to(tl.int64) * (GROUPS * SIZE) + columns
-    return offsets, (rows < pixels) & (columns < SIZE), origin
+    """The offsets and mask of some pixels of this program's image and channels."""
+    rows = first + tl.arange(0, ROWS)[:, None]
+    channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    offsets = (tl.program_id(2).to(tl.int64) * pixels + rows) * CHANNELS + channels
+    return offsets, (rows < pixels) & (channels < CHANNELS)
 
 
 @triton.jit
@@ -35,53 +34,77 @@ def sums_kernel(
     pixels: tl.tensor,
     TILES: tl.constexpr,
     RUNS: tl.constexpr,
-    GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    sums = tl.zeros((ROWS, WIDTH), tl.float32)
-    squares = tl.zeros((ROWS, WIDTH), tl.float32)
+    """Each channel's sum and sum of squares over a run of pixels."""
+    image = tl.program_id(2).to(tl.int64)
+    channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = channels < CHANNELS
+    # Measured from the group's first value, a large mean cannot swamp a small variance.
+    origin = tl.load(x + image * pixels * CHANNELS + channels // SIZE * SIZE, mask=inside)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(TILES):
         first = (tl.program_id(0) * TILES + tile) * ROWS
-        offsets, mask, origin = _tile(first, pixels, GROUPS, SIZE, ROWS, WIDTH)
-        # Measured from the group's first value, a large mean cannot swamp a small variance.
-        values = tl.load(x + offsets, mask=mask).to(tl.float32) - tl.load(x + origin).to(tl.float32)
+        offsets, mask = _tile(first, pixels, CHANNELS, ROWS, COLUMNS)
+        values = tl.load(x + offsets, mask=mask).to(tl.float32) - origin.to(tl.float32)[None, :]
         values = tl.where(mask, values, 0.0)
         sums += values
         squares += values * values
-    partial += tl.program_id(1) * 2 * RUNS + tl.program_id(0)
-    tl.store(partial, tl.sum(sums))
-    tl.store(partial + RUNS, tl.sum(squares))
+    partial += (image * RUNS + tl.program_id(0)) * 2 * CHANNELS + channels
+    tl.store(partial, tl.sum(sums, 0), mask=inside)
+    tl.store(partial + CHANNELS, tl.sum(squares, 0), mask=inside)
+
+
+@triton.jit
+def moments_kernel(
+    x: tl.tensor,
+    partial: tl.tensor,
+    gain: tl.tensor,
+    moments: tl.tensor,
+    pixels: tl.tensor,
+    eps: tl.tensor,
+    RUNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """One group's mean, and the scale of each of its channels."""
+    image, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * SIZE
+    channels, inside = first + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < SIZE
+    partial += (image * RUNS + tl.arange(0, RUNS)[:, None]) * 2 * CHANNELS + channels[None, :]
+    mean = tl.sum(tl.load(partial, mask=inside[None, :], other=0.0)) / (pixels * SIZE)
+    square = tl.sum(tl.load(partial + CHANNELS, mask=inside[None, :], other=0.0)) / (pixels * SIZE)
+    inverse = tl.rsqrt(tl.maximum(square - mean * mean, 0.0) + eps)
+    mean += tl.load(x + image * pixels * CHANNELS + first).to(tl.float32)
+    moments += image * 2 * CHANNELS + channels
+    tl.store(moments, mean + tl.zeros((WIDTH,), tl.float32), mask=inside)
+    scale = inverse * tl.load(gain + channels, mask=inside).to(tl.float32)
+    tl.store(moments + CHANNELS, scale, mask=inside)
 
 
 @triton.jit
 def normalise_kernel(
     x: tl.tensor,
-    partial: tl.tensor,
-    gain: tl.tensor,
+    moments: tl.tensor,
     offset: tl.tensor,
     y: tl.tensor,
     pixels: tl.tensor,
-    eps: tl.tensor,
     SILU: tl.constexpr,
-    RUNS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    offsets, mask, origin = _tile(tl.program_id(0) * ROWS, pixels, GROUPS, SIZE, ROWS, WIDTH)
-    partial += tl.program_id(1) * 2 * RUNS + tl.arange(0, RUNS)
-    mean = tl.sum(tl.load(partial)) / (pixels * SIZE)
-    variance = tl.maximum(tl.sum(tl.load(partial + RUNS)) / (pixels * SIZE) - mean * mean, 0.0)
-    columns = tl.arange(0, WIDTH)[None, :]
-    channels = tl.program_id(1) % GROUPS * SIZE + columns
-    values = tl.load(x + offsets, mask=mask).to(tl.float32) - tl.load(x + origin).to(tl.float32)
-    scale = tl.rsqrt(variance + eps) * tl.load(gain + channels, mask=columns < SIZE).to(tl.float32)
-    values = (values - mean) * scale + tl.load(offset + channels, mask=columns < SIZE).to(
-        tl.float32
-    )
+    offsets, mask = _tile(tl.program_id(0) * ROWS, pixels, CHANNELS, ROWS, COLUMNS)
+    channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = channels < CHANNELS
+    moments += tl.program_id(2) * 2 * CHANNELS + channels
+    values = tl.load(x + offsets, mask=mask).to(tl.float32) - tl.load(moments, mask=inside)
+    values *= tl.load(moments + CHANNELS, mask=inside)
+    values += tl.load(offset + channels, mask=inside).to(tl.float32)
     if SILU:
         values *= tl.sigmoid(values)
     tl.store(y + offsets, values, mask=mask)
@@ -101,18 +124,21 @@ def geglu_kernel(
 
 def group_norm(x: Tensor, norm: nn.GroupNorm, silu: bool) -> Tensor:
     x = x.contiguous()
-    pixels, groups = x.shape[1] * x.shape[2], len(x) * norm.num_groups
-    size = x.shape[3] // norm.num_groups
-    width = triton.next_power_of_2(size)
-    rows = max(1, TILE // width)
-    tiles = triton.cdiv(pixels, rows)
-    runs = min(MAX_RUNS, triton.next_power_of_2(tiles))
-    shape = {"RUNS": runs, "GROUPS": norm.num_groups, "SIZE": size, "ROWS": rows, "WIDTH": width}
-    partial, y = x.new_empty(groups, 2, runs, dtype=torch.float32), torch.empty_like(x)
-    sums_kernel[runs, groups](x, partial, pixels, TILES=triton.cdiv(tiles, runs), **shape)
-    normalise_kernel[tiles, groups](
-        x, partial, norm.weight, norm.bias, y, pixels, norm.eps, SILU=silu, **shape
+    batch, height, width, channels = x.shape
+    pixels, size = height * width, channels // norm.num_groups
+    padded_size = triton.next_power_of_2(size)
+    tiles, across = triton.cdiv(pixels, ROWS), triton.cdiv(channels, COLUMNS)
+    runs = min(max(1, MAX_PARTIALS // padded_size), triton.next_power_of_2(tiles))
+    partial = x.new_empty(batch, runs, 2, channels, dtype=torch.float32)
+    moments, y = x.new_empty(batch, 2, channels, dtype=torch.float32), torch.empty_like(x)
+    tile = {"CHANNELS": channels, "ROWS": ROWS, "COLUMNS": COLUMNS}
+    sums_kernel[runs, across, batch](
+        x, partial, pixels, TILES=triton.cdiv(tiles, runs), RUNS=runs, SIZE=size, **tile
     )
+    moments_kernel[norm.num_groups, batch](
+        x, partial, norm.weight, moments, pixels, norm.eps, runs, size, padded_size, channels
+    )
+    normalise_kernel[tiles, across, batch](x, moments, norm.bias, y, pixels, SILU=silu, **tile)
     return y
 
 

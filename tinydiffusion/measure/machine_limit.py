@@ -1,0 +1,81 @@
+"""The most multiply-adds a second that this machine does in a number format."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tinydiffusion.engines.fused.kernels import toolchain
+from tinydiffusion.host.cache import Cache
+from tinydiffusion.measure.clock import Clock
+from tinydiffusion.models.weights.networks import DTYPES
+
+LONG_ENOUGH_MS = 15
+SIZES = (256, 512, 1024, 2048, 4096, 8192)
+REPEATS = 4_000_000  # of the instruction loop: about 10 ms
+TRIES = 3
+
+
+class Limit(NamedTuple):
+    gflop_per_s: float
+    source: str
+
+
+def machine_limit(device: str, precision: str, window_ms: float, cache: Cache) -> Limit | None:
+    """A CPU's vector instructions, or torch's matmul where that does more, as on a matrix unit.
+
+    Each goes on for `window_ms`, since a shared machine can be slow for a whole second.
+    """
+    limits = []
+    if device == "cpu" and (loop := _instruction_loop(precision, cache)):
+        limits.append(Limit(_best(loop, window_ms), "instructions"))
+    if precision in ("fp32", "fp16", "bf16"):
+        matmul = _matmul(device, DTYPES[precision])
+        limits.append(Limit(_best(matmul, 0 if limits else window_ms), "torch.matmul"))
+    return max(limits, default=None)
+
+
+def _best(rate: Callable[[], float], window_ms: float) -> float:
+    end = time.perf_counter() + window_ms / 1000
+    best = max(rate() for _ in range(TRIES))
+    while time.perf_counter() < end:
+        best = max(best, rate())
+    return best
+
+
+def _instruction_loop(precision: str, cache: Cache) -> Callable[[], float] | None:
+    """None without a compiler, or without instructions for that format."""
+    try:
+        library = ctypes.CDLL(str(toolchain.cached_library("rates", cache, kind="shapes")))
+        run = getattr(library, f"run_{precision}")
+    except (toolchain.NoKernels, OSError, AttributeError):
+        return None
+    run.argtypes, run.restype = [ctypes.c_int64, ctypes.c_int64], ctypes.c_double
+
+    def gflop_per_s() -> float:
+        started = time.perf_counter()
+        operations = float(run(REPEATS, torch.get_num_threads()))
+        return operations / (time.perf_counter() - started) / 1e9
+
+    return gflop_per_s
+
+
+def _matmul(device: str, dtype: torch.dtype) -> Callable[[], float]:
+    """Square, at the first size that is long enough to time."""
+
+    def gflop_per_s(matrix: torch.Tensor) -> float:
+        clock = Clock.on(device)
+        matrix @ matrix
+        clock.mark("matmul")
+        return 2 * len(matrix) ** 3 / clock.total_ms / 1e6
+
+    for size in SIZES:
+        rate = partial(gflop_per_s, torch.randn(size, size, device=device).to(dtype))
+        if 2 * size**3 / _best(rate, 0) / 1e6 > LONG_ENOUGH_MS:
+            break
+    return rate
