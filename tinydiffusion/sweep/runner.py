@@ -19,6 +19,7 @@ from tinydiffusion.analysis.table import print_table, printable
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import scrub
+from tinydiffusion.measure.reference import cost_notice
 from tinydiffusion.result import Result
 from tinydiffusion.sweep import alternating, gpus
 from tinydiffusion.sweep.auto_rounds import AutoRounds
@@ -126,6 +127,8 @@ def run_sweep(
         some = f"{len(ledger.missing)} of " if ledger.results else ""
         if count := len(sweep.cells):
             console.print(f"{some}{count} cell{'s' if count > 1 else ''} in {shown}")
+        if notice := cost_notice(Cell.load(folder) for folder in ledger.missing):
+            console.print(notice)
         display = Display(console, 0)
         auto = AutoRounds(sweep, sweep.budget_s, console.print) if sweep.budget_s else None
         try:

@@ -4,117 +4,118 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from tinydiffusion.cell import LOSSY
 from tinydiffusion.result import Result
+from tinydiffusion.tune.limits import Limits
+from tinydiffusion.tune.space import WORK, Choice, Space
 
-Choice = dict[str, Any]  # config keys and their values
 CLOSE = 1.25  # an engine this much slower than the best is dropped
 WORTHWHILE = 0.97  # a change must take this share of the time, or less
 ROLES = ("clip", "unet", "vae")
-UNMIXABLE = ("diffusers", "optimum", "mixed")
 
 
 class Trial(NamedTuple):
     choice: Choice
     result: Result
     stages_ms: dict[str, float]  # for the whole request, though the trial may have had fewer steps
-    whole: bool  # it was verified end to end
+    whole: bool  # its images were verified
+    folder: str = ""
 
     @property
     def total_ms(self) -> float:
         return sum(self.stages_ms.values())
 
+    def fault(self, limits: Limits) -> str | None:
+        """The limit that it is known to break."""
+        quality = limits.quality_fault(self.result) if self.whole else None
+        return limits.memory_fault(self.result) or quality
+
 
 class Bench(Protocol):
+    def takes(self, choice: Choice) -> bool:
+        """False if it is known not to run, which costs nothing to learn."""
+
     def run(self, choice: Choice, whole: bool, final: bool = False) -> Trial | None:
-        """None if it cannot run, fails, or does not fit in the budget."""
-
-
-@dataclass
-class Space:
-    """The values to try. The first of each list is the one that changes nothing."""
-
-    places: list[Choice]  # an engine and a provider, the most promising first
-    precision: list[str]
-    threads: list[int | None]
-    memory: list[str]
-    deep_cache: list[int]
-    guidance_until: list[float]
-    mix: bool = True
+        """None if it cannot run, fails, or is not expected to fit in the memory or the budget."""
 
 
 @dataclass
 class Search:
     space: Space
     bench: Bench
-    min_psnr_db: float | None
-    max_memory_mb: float | None
-    trials: list[Trial] = field(default_factory=list)
+    limits: Limits
+    mixable: Iterable[str] = ()  # the engines that `mixed` can give a stage to
+    trials: list[Trial] = field(default_factory=list)  # the candidates
+    _known: dict[str, Trial | None] = field(default_factory=dict)
 
     def run(self) -> Trial | None:
         """The winner, confirmed end to end."""
-        space = self.space
-        usual = {key: getattr(space, key)[0] for key in ("precision", "threads", "memory")}
-        usual |= {"deep_cache": space.deep_cache[0], "guidance_until": space.guidance_until[0]}
-        screened = [t for place in space.places if (t := self._try(place | usual))]
-        for trial in list(screened):
-            if not self._fits(trial):
-                lighter = (self._try(trial.choice | {"memory": m}) for m in space.memory[1:])
-                screened += filter(None, lighter)
-        if leaders := self._ranked(screened):
-            close = [t for t in leaders[:2] if t.total_ms < leaders[0].total_ms * CLOSE]
-            self._improve(close, screened)
+        if leaders := self._ranked(screened := self._screen()):
+            best = self._precision(leaders)
+            if mixture := self._mixture(best, screened):
+                best = self._better(best, self._try(mixture, best.whole))
+            best = self._threads(best)
+            best = self._less_work(best)
+            caches = [key for key in ("deep_cache", "step_cache") if self.space.others(key)]
+            for cache in caches or ["deep_cache"]:
+                self._trade_fidelity(self._host(best, cache), cache)
         return self._confirm()
 
-    def meets_limits(self, trial: Trial) -> bool:
-        if not trial.whole or self.min_psnr_db is None:
-            return self._fits(trial)
-        psnr_db = (trial.result.fidelity or {}).get("psnr_db")
-        return self._fits(trial) and psnr_db is not None and psnr_db >= self.min_psnr_db
+    def meets_limits(self, trial: Trial | None) -> bool:
+        return trial is not None and trial.fault(self.limits) is None
 
-    def _improve(self, leaders: list[Trial], screened: list[Trial]) -> None:
-        space, best = self.space, leaders[0]
-        for trial in leaders:
-            for precision in space.precision[1:]:
-                # Its speed is cheap to learn, and its fidelity is not.
-                quick = self._try(trial.choice | {"precision": precision}, counts=False)
-                if quick and quick.total_ms < best.total_ms * WORTHWHILE:
-                    best = self._better(best, self._try(quick.choice, whole=True))
-        if space.mix and (mixture := self._mixture(best, screened)):
-            best = self._better(best, self._try(mixture, best.whole))
-        for threads in space.threads[1:]:
-            fewer = self._better(best, self._try(best.choice | {"threads": threads}, best.whole))
-            if fewer is best:
+    def _screen(self) -> list[Trial]:
+        """Every engine, briefly. A lower precision starts only where the first fits nowhere."""
+        for precision in self.space.values["precision"]:
+            start = self.space.first | {"precision": precision}
+            screened: list[Trial] = []
+            for place in self.space.places:
+                if trial := self._within_memory(place | start):
+                    screened.append(trial)
+                    if len(screened) == 1:  # before other engines' builds can use up the budget
+                        self._other_precisions(screened)
+            if screened:
+                self.trials += screened
+                return screened
+        return []
+
+    def _within_memory(self, choice: Choice) -> Trial | None:
+        """A brief trial, in the first memory mode that keeps the limit."""
+        for memory in self.space.values["memory"]:
+            trial = self._measure(choice | {"memory": memory}, whole=False)
+            if self.meets_limits(trial):
+                return trial
+            if self.limits.max_memory_mb is None:
                 break
-            best = fewer
-        if best.choice["engine"] not in UNMIXABLE[:2]:
-            self._trade_fidelity(best)
+        return None
 
-    def _trade_fidelity(self, start: Trial) -> None:
-        """Both options cost more fidelity the further they go, so this walks along the limit."""
-        shares = self.space.guidance_until
-        for interval in self.space.deep_cache:
-            passed = []
-            # Only the first row climbs. Each later one comes down from where the last stopped.
-            climbing = interval == self.space.deep_cache[0]
-            for share in shares[1:] if climbing else reversed(shares):
-                change = {"deep_cache": interval, "guidance_until": share}
-                trial = self._try(start.choice | change, whole=True)
-                good = trial is not None and self.meets_limits(trial)
-                passed += [share] * good
-                if good != climbing:
-                    break
-            if not (passed or climbing):
-                return
-            shares = shares[: shares.index(passed[-1]) + 1] if passed else shares[:1]
+    def _precision(self, leaders: list[Trial]) -> Trial:
+        """Its speed is cheap to learn, and its fidelity is not, so the fastest is verified first."""
+        best = leaders[0]
+        for trial in self._ranked(self._other_precisions(leaders)):
+            if trial.total_ms < best.total_ms * WORTHWHILE:
+                best = self._better(best, self._try(trial.choice, self.limits.judge_images))
+        return best
+
+    def _other_precisions(self, leaders: list[Trial]) -> list[Trial]:
+        """Brief trials of each, on the fastest engine that has it and on a close second."""
+        found = []
+        for precision in self.space.others("precision"):
+            change = {"precision": precision}
+            able = [trial for trial in leaders if self.bench.takes(trial.choice | change)]
+            for trial in able[:2]:
+                if trial.total_ms < able[0].total_ms * CLOSE:
+                    found.append(self._within_memory(trial.choice | change))
+        return [trial for trial in found if trial]
 
     def _mixture(self, best: Trial, screened: list[Trial]) -> Choice | None:
         """The fastest engine for each stage, if that promises enough."""
         alike = [
             trial
             for trial in (best, *screened)
-            if trial.choice["engine"] not in UNMIXABLE
+            if trial.choice["engine"] in self.mixable
             and all(trial.choice[key] == best.choice[key] for key in ("provider", "precision"))
             and trial.choice["memory"] == "normal"
         ]
@@ -129,33 +130,106 @@ class Search:
         engines = {f"engine.{role}": engine for role, (_, engine) in fastest.items()}
         return best.choice | {"engine": "mixed", "memory": "normal"} | engines
 
+    def _threads(self, best: Trial) -> Trial:
+        """They change no image, so a brief trial is enough to turn one down."""
+        for threads in self.space.others("threads"):
+            choice = best.choice | {"threads": threads}
+            fewer = self._better(best, self._measure(choice, whole=False))
+            if fewer is not best:
+                fewer = self._better(best, self._try(choice, best.whole))
+            if fewer is best:
+                break
+            best = fewer
+        return best
+
+    def _less_work(self, start: Trial) -> Trial:
+        """The fewest steps that any scheduler keeps the limits with, and then another VAE."""
+        values, best = self.space.values, start
+        if self.space.others("steps") or self.space.others("scheduler"):
+            ladder = values["steps"]
+            for scheduler in values["scheduler"]:
+                if found := self._fewest_steps(best, scheduler, ladder):
+                    best = found
+                    ladder = ladder[ladder.index(found.choice["steps"]) + 1 :]
+        for vae in self.space.others("vae"):
+            best = self._better(best, self._try(best.choice | {"vae": vae}, whole=True))
+        return best
+
+    def _fewest_steps(self, best: Trial, scheduler: str, ladder: list[int]) -> Trial | None:
+        """Bisects. A later scheduler seldom gains more than a rung, so it starts at the top."""
+        found = None
+        rung = len(ladder) // 2 if scheduler == self.space.first["scheduler"] else 0
+        while ladder:
+            change = {"scheduler": scheduler, "steps": ladder[rung]}
+            trial = self._try(best.choice | change, whole=True)
+            if self.meets_limits(trial):
+                found, ladder = trial, ladder[rung + 1 :]
+            else:
+                ladder = ladder[:rung]
+            rung = len(ladder) // 2
+        return found
+
+    def _host(self, best: Trial, cache: str) -> Choice:
+        """The best choice that can skip work: int8 cannot, nor every engine on every pipeline."""
+        values = self.space.values
+        furthest = {key: values[key][-1] for key in (cache, "guidance_until")}
+        work = {key: value for key, value in best.choice.items() if key in WORK}
+        choices = [best.choice, *(trial.choice | work for trial in self._ranked(self.trials))]
+        faithful = {key: values[key][0] for key in LOSSY}
+        for change in (furthest, {cache: furthest[cache]}):
+            for choice in choices:
+                if self.bench.takes(choice | faithful | change):
+                    return choice | faithful
+        return best.choice
+
+    def _trade_fidelity(self, start: Choice, cache: str) -> None:
+        """Both options cost more fidelity the further they go, so this walks along the limit."""
+        shares = self.space.values["guidance_until"]
+
+        def passes(level: float, share: float) -> bool:
+            change = {cache: level, "guidance_until": share}
+            return self.meets_limits(self._try(start | change, whole=True))
+
+        # Without the cache, guidance ends ever earlier. With more of it, ever later again.
+        last = 0
+        while last + 1 < len(shares) and passes(start[cache], shares[last + 1]):
+            last += 1
+        for level in self.space.others(cache):
+            while not passes(level, shares[last]):
+                if last == 0:
+                    return
+                last -= 1
+
     def _confirm(self) -> Trial | None:
         """Two finalists if they are close, since a short trial's luck could have ranked them."""
         confirmed: list[Trial] = []
-        seen: list[Choice] = []
-        ranked = self._ranked(self.trials)
+        done = [t.choice for t in self.trials if not self.meets_limits(t)]
+        ranked = [t for t in self._ranked(self.trials) if t.choice not in done]
         for trial in ranked:
             if len(confirmed) == 2 or (confirmed and trial.total_ms > ranked[0].total_ms * CLOSE):
                 break
-            if trial.choice not in seen:
-                seen.append(trial.choice)
+            if trial.choice not in done:
+                done.append(trial.choice)
                 final = self.bench.run(trial.choice, whole=True, final=True)
-                confirmed += [final] if final and self.meets_limits(final) else []
-        # With the budget spent, a trial that ran every step is the next best proof.
-        return next(iter(self._ranked(confirmed) or [t for t in ranked if t.whole]), None)
+                confirmed += self._ranked(filter(None, [final]))
+        return next(iter(self._ranked(confirmed)), None)
 
-    def _try(self, choice: Choice, whole: bool = False, counts: bool = True) -> Trial | None:
-        trial = self.bench.run(choice, whole)
-        self.trials += [trial] if trial and counts else []
+    def _try(self, choice: Choice, whole: bool) -> Trial | None:
+        trial = self._measure(choice, whole)
+        if trial:
+            self.trials.append(trial)
         return trial
 
+    def _measure(self, choice: Choice, whole: bool) -> Trial | None:
+        key = repr((sorted(choice.items()), whole))
+        if key not in self._known:
+            self._known[key] = self.bench.run(choice, whole)
+        return self._known[key]
+
     def _better(self, best: Trial, other: Trial | None) -> Trial:
-        wins = other and self.meets_limits(other) and other.total_ms < best.total_ms * WORTHWHILE
-        return other if other and wins else best
+        if other and self.meets_limits(other) and other.total_ms < best.total_ms * WORTHWHILE:
+            return other
+        return best
 
     def _ranked(self, trials: Iterable[Trial]) -> list[Trial]:
         return sorted(filter(self.meets_limits, trials), key=lambda trial: trial.total_ms)
-
-    def _fits(self, trial: Trial) -> bool:
-        peak_mb = trial.result.peak_gpu_mb or trial.result.peak_rss_mb or 0
-        return self.max_memory_mb is None or peak_mb <= self.max_memory_mb

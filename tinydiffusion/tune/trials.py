@@ -3,134 +3,176 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
-from tinydiffusion.cell import DEFAULTS, Cell
+from tinydiffusion.cell import Cell
 from tinydiffusion.config.config_file import to_words
 from tinydiffusion.config.plan import planned
 from tinydiffusion.engines.base import engine_class
+from tinydiffusion.engines.recorded import check_options
 from tinydiffusion.errors import Unsupported, UsageError
-from tinydiffusion.models.families import expected_family
+from tinydiffusion.files import anonymous
 from tinydiffusion.result import ALL_STAGES, Result
 from tinydiffusion.sweep.process import run_cell
 from tinydiffusion.sweep.runner import Ledger
-from tinydiffusion.tune.search import ROLES, Choice, Trial
+from tinydiffusion.tune import memory
+from tinydiffusion.tune.budget import LOOPED, Budget, trades_fidelity, within
+from tinydiffusion.tune.limits import peak_mb
+from tinydiffusion.tune.request import Request
+from tinydiffusion.tune.search import ROLES, Trial
+from tinydiffusion.tune.space import Choice, changes
 
-SCREENING_STEPS = 2
-SHORT_GENERATION_MS = 2000  # below this, a process costs more than its runs, so none is cut short
-CLOSING_S = 6  # for the report and MLflow
-_LOOPED = ("unet", "controlnet", "refiner")
+BASELINE = "diffusers"
 
 
 class Trials:
-    def __init__(
-        self, ledger: Ledger, work: list[str], config_dir: Path | None, deadline: float
-    ) -> None:
-        self.ledger, self.work, self.config_dir = ledger, work, config_dir
-        self.deadline = deadline - CLOSING_S
-        self.skipped = 0
-        self._budget_s = self.deadline - time.monotonic()
-        self._seen: list[Trial] = []
-        self._start_s = 0.0  # the least that a process has cost beside its runs
-        self._has_reference = False
+    def __init__(self, ledger: Ledger, request: Request, started: float) -> None:
+        self.ledger, self.request = ledger, request
+        self.budget = Budget(started, request.budget_s)
+        self.seen: list[Trial] = []
+        self.finals: list[Trial] = []  # those that were timed at length
+        self.out_of_time = 0
+        self.out_of_memory = 0  # by the plan, so they never ran
+        self._cells: dict[str, Cell | None] = {}
+
+    def takes(self, choice: Choice) -> bool:
+        return self.cell(choice) is not None
 
     def run(self, choice: Choice, whole: bool, final: bool = False) -> Trial | None:
+        if (asked := self.cell(choice)) is None:
+            return None
+        if not memory.may_fit(asked, self.request.limits.max_memory_mb):
+            self.out_of_memory += 1
+            return None
+        cell = self.budget.choose(asked, whole, final)
+        if cell is None and final and whole and not self._has_a_winner():
+            cell = self.budget.last_chance(asked)
+        if cell is None:
+            self.out_of_time += 1
+            # With the budget spent, a trial that had every step and prompt is the best proof.
+            earlier = (t for t in reversed(self.seen) if t.whole and t.choice == choice)
+            return next(earlier, None) if final else None
+        slow = cell.runs > 2 and not self.budget.is_short(asked)
+        if whole and slow and not final and trades_fidelity(asked):
+            # The first prompt turns most bad candidates down, before the others are paid for.
+            first = self._measure(choice, asked, replace(cell, warmup=0, runs=1), whole)
+            if first is None or first.fault(self.request.limits):
+                return first
+            cell = within(cell, asked, self.budget.left_s)
+        return self._measure(choice, asked, cell, whole, final)
+
+    def baseline(self, winner: Trial) -> Trial | None:
+        """The stock pipeline as its users get it, timed as the winner was."""
+        if winner not in self.finals or self.shortfall(winner):
+            return None
+        work = {k: v for k, v in self.request.space.first.items() if k in ("steps", "scheduler")}
+        vae = self.request.space.first.get("vae")
+        choice = {"engine": BASELINE, "provider": winner.choice["provider"], **work, "vae": vae}
+        counts = self.out_of_time, self.out_of_memory
+        trial = self.run(choice, whole=False, final=True)
+        self.out_of_time, self.out_of_memory = counts  # it is no candidate
+        return trial
+
+    def shortfall(self, trial: Trial) -> str:
+        """What a trial left out of the request. Empty if nothing."""
+        asked, quality = self.cell(trial.choice), trial.result.quality
+        parts, steps = [], trial.result.config["steps"]
+        if asked and steps < asked.steps:
+            parts.append(f"{steps} of {asked.steps} steps")
+        if quality and quality.prompts < self.request.verify_prompts:
+            parts.append(f"{quality.prompts} of {self.request.verify_prompts} prompts")
+        return " and ".join(parts)
+
+    def settings(self, choice: Choice) -> Choice:
+        """The config keys of a choice, with those that keep it within `max_memory`."""
+        cell = self._planned(choice)
+        own = memory.own_limit(cell, self.request.limits.max_memory_mb) if cell else {}
+        return choice | own if self._planned(choice | own) else choice
+
+    def cell(self, choice: Choice) -> Cell | None:
+        """None if it is known not to run."""
+        cell = self._planned(self.settings(choice))
+        if cell is None or (cell.precision == "int8" and cell.lossy):
+            return None
+        if any(trial.result.runtime.get("recorded") for trial in self.seen):
+            if cell.deep_cache > 1 or cell.guidance_until < 1 or cell.precision == "int8":
+                return None  # they need our own loop
+            try:
+                check_options(cell)
+            except Unsupported:
+                return None
+        return cell
+
+    def _planned(self, choice: Choice) -> Cell | None:
+        key = repr(sorted(choice.items()))
+        if key not in self._cells:
+            self._cells[key] = self._resolved(choice)
+        return self._cells[key]
+
+    def _resolved(self, choice: Choice) -> Cell | None:
+        work = self.request.work
+        if choice["engine"] == BASELINE != self.request.plan.cells[0].engine:
+            work = {key: value for key, value in work.items() if not key.startswith("engine.")}
         try:
-            with planned([*self.work, *to_words(choice)], False, self.config_dir) as plan:
-                asked = plan.cells[0]
-            engine_class(asked.engine_class).resolve(asked)
+            with planned(to_words(work | choice), False, self.request.config_dir) as plan:
+                cell = replace(plan.cells[0], verify_prompts=self.request.verify_prompts)
+            return engine_class(cell.engine_class).resolve(cell)
         except (UsageError, Unsupported):
             return None
-        left_s = self.deadline - time.monotonic() - (0 if final else self._reserve_s(asked))
-        fitting = (c for c in self._forms(asked, whole, final) if self._cost_s(c, asked) < left_s)
-        if (cell := next(fitting, None)) is None:
-            self.skipped += 1
-            return None
-        # One slow build must leave time for the other candidates.
-        share = 0.5 if self._seen and not whole else 1
-        started = time.monotonic()
-        result = self._measure(replace(cell, timeout=max(1, round(left_s * share))), choice, final)
-        if result.status != "ok":
-            return None
-        runs_s = (result.median_ms("total") or 0) / 1000 * (cell.warmup + cell.runs)
-        spent_s = max(time.monotonic() - started - runs_s, 0.1)
-        self._start_s = min(self._start_s or spent_s, spent_s)
-        self._has_reference |= whole and cell.steps == asked.steps
-        self._seen.append(
-            Trial(choice, result, _stages_ms(result, asked.steps / cell.steps), whole)
-        )
-        return self._seen[-1]
 
-    def _forms(self, cell: Cell, whole: bool, final: bool) -> Iterator[Cell]:
-        """The ways to run a trial, the best first."""
-        fastest_ms = min((trial.total_ms for trial in self._seen), default=None)
-        short = fastest_ms < SHORT_GENERATION_MS if fastest_ms else cell.model == "tiny"
-        cell = replace(cell, verify=whole)
-        if final:
-            yield replace(cell, runs=max(cell.runs, 15) if short else min(cell.runs, 3))
-        elif short:
-            yield replace(cell, warmup=1, runs=5)
-        if not whole:
-            yield replace(cell, warmup=1, runs=1, steps=_few_steps(cell))
-            return
-        # Fewer steps still prove a winner, but say nothing of what a lossy option costs.
-        least = _few_steps(cell) if final and not cell.lossy else cell.steps
-        for steps in range(cell.steps, least - 1, -1):
-            yield replace(cell, warmup=0, runs=1, steps=steps)
+    def _has_a_winner(self) -> bool:
+        return any(trial.whole and not trial.fault(self.request.limits) for trial in self.seen)
 
-    def _reserve_s(self, asked: Cell) -> float:
-        """For confirming the winner: with every step, unless that takes most of the budget."""
-        once = replace(asked, verify=True, warmup=0, runs=1)
-        whole_s = self._cost_s(once, asked)
-        shortest_s = self._cost_s(replace(once, steps=_few_steps(asked)), asked)
-        return whole_s if whole_s < self._budget_s / 2 else shortest_s
-
-    def _cost_s(self, cell: Cell, asked: Cell) -> float:
-        """A guess. The reference picture takes about as long as the slowest engine."""
-        if not self._seen:
-            return 1
-        unrun = 1 - cell.steps / asked.steps
-        times_s = [
-            (trial.total_ms - unrun * sum(trial.stages_ms[name] for name in _LOOPED)) / 1000
-            for trial in self._seen
-        ]
-        cached = not cell.verify or (self._has_reference and not unrun)
-        reference_s = 0 if cached else self._start_s + max(times_s)
-        generations = cell.warmup + cell.runs + cell.verify
-        return 1.2 * (self._start_s + generations * min(times_s) + reference_s)
-
-    def _measure(self, cell: Cell, choice: Choice, final: bool) -> Result:
-        usual = DEFAULTS | {"precision": "auto", "threads": None}
-        words = to_words({k: v for k, v in choice.items() if usual.get(k, "") != v})
-        label = " ".join(words).replace("engine=", "", 1).replace("provider=", "", 1)
-        label += " (lossy)" * bool(cell.lossy) + " (random weights)" * (cell.weights == "random")
-        sweep = self.ledger.sweep
+    def _measure(
+        self, choice: Choice, asked: Cell, cell: Cell, whole: bool, final: bool = False
+    ) -> Trial | None:
+        say, sweep = self.ledger.console.print, self.ledger.sweep
+        if count := self.budget.new_references(cell):
+            cost_s = self.budget.reference_s(cell)
+            say(f"Reference generations to make, unless cached: {count} (about {cost_s:.0f} s)")
+        label = _label(choice, cell)
         folder = sweep.add(cell, label, len(sweep.cells))
         sweep.save()
+        started = time.monotonic()
         result = run_cell(folder)
+        spent_s = time.monotonic() - started
         self.ledger.add(folder, result)
-        outcome = f"{result.status}: {result.error}"
-        if result.status == "ok":
-            psnr_db = (result.fidelity or {}).get("psnr_db")
-            outcome = f"{result.median_ms('total'):,.1f} ms for {cell.steps} steps"
-            outcome += f", {result.peak_gpu_mb or result.peak_rss_mb:,.0f} MB"
-            outcome += "" if psnr_db is None else f", {psnr_db:.1f} dB"
-        self.ledger.console.print(f"{'confirming ' * final}{label}: {outcome}")
-        return result
+        if final:
+            label = f"confirming {label}"
+        if result.status != "ok":
+            say(f"{label}: {result.status}: {result.error}")
+            return None
+        self.budget.note(cell, result, spent_s)
+        stages_ms = _stages_ms(result, asked.steps / cell.steps)
+        trial = Trial(choice, result, stages_ms, whole, folder.name)
+        self.seen.append(trial)
+        if final:
+            self.finals.append(trial)
+        fault = trial.fault(self.request.limits)
+        say(f"{label}: {describe(result)}" + (f". Rejected: {fault}" if fault else ""))
+        return trial
 
 
-def _few_steps(cell: Cell) -> int:
-    """Image-to-image runs only a share of its steps."""
-    if not (cell.init_image or cell.refiner or cell.model == "sdxl_refiner"):
-        return min(cell.steps, SCREENING_STEPS)
-    share = min(cell.strength or expected_family(cell).strength, cell.refiner_strength)
-    return min(cell.steps, int(SCREENING_STEPS / share) + 1)
+def describe(result: Result) -> str:
+    text = f"{result.median_ms('total'):,.1f} ms for {result.config['steps']} steps"
+    text += f", {peak_mb(result):,.0f} MB"
+    return f"{text}, {result.quality}" if result.quality else text
+
+
+def _label(choice: Choice, cell: Cell) -> str:
+    own = {
+        key: value for key, value in changes(choice).items() if key not in ("engine", "provider")
+    }
+    words = [choice["engine"], choice["provider"], *to_words(own)]
+    if cell.lossy:
+        words.append("(lossy)")
+    if cell.weights == "random":
+        words.append("(random weights)")
+    return anonymous(" ".join(words))
 
 
 def _stages_ms(result: Result, more_steps: float) -> dict[str, float]:
     stages = dict.fromkeys(ROLES, 0.0)
     for name in ALL_STAGES:
-        stages[name] = (result.median_ms(name) or 0) * (more_steps if name in _LOOPED else 1)
+        stages[name] = (result.median_ms(name) or 0) * (more_steps if name in LOOPED else 1)
     return stages

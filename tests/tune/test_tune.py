@@ -1,0 +1,195 @@
+"""The command, with a fake worker and its clock, and then once for real."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+
+import tinydiffusion
+from tinydiffusion.cell import Cell
+from tinydiffusion.cli.main import main
+from tinydiffusion.engines.base import engine_class
+from tinydiffusion.measure.reference import compared_runs
+from tinydiffusion.sweep.folder import Sweep
+
+import made_up
+from helpers import cells
+
+TORCH = ("engine=torch", "provider=cpu", "threads=1")
+ONLY_STEPS = (*TORCH, "precision=auto", "deep_cache=1", "guidance_until=1")
+
+
+class Machine:
+    def __init__(self):
+        self.ran, self.now_s, self.step_ms = [], 0.0, 5
+        self.psnr_db = lambda cell, prompt: 80.0
+        self.perceptual = lambda cell: 0.0
+        self.luck = lambda cell: 1
+
+    def work(self, folder, *args, **kwargs):
+        cell = Cell.load(folder)
+        self.ran.append(cell := engine_class(cell.engine_class).resolve(cell))
+        total_ms = self.step_ms * cell.steps / cell.deep_cache * (1 - cell.step_cache)
+        total_ms *= {"int16": 0.5, "int8": 2}.get(cell.precision, 1) * self.luck(cell)
+        total_ms *= {"diffusers": 2}.get(cell.engine, 1)
+        self.now_s += 10 + total_ms * (cell.warmup + cell.runs) / 1000
+        fields = {"config": cell.config, "fidelity": self.fidelity(cell)}
+        fields["peak_rss_mb"] = 900 if cell.memory == "low" else 5085
+        made_up.result(cell, total_ms, np.random.default_rng(0), 0, **fields).save(folder)
+
+    def fidelity(self, cell):
+        files = {"image": "images/000.png", "reference_image": "reference.png"}
+        prompts = [
+            {"prompt": cell.prompt(run), "psnr_db": self.psnr_db(cell, cell.prompt(run)), **files}
+            for run in compared_runs(cell)
+        ]
+        if not prompts:
+            return None
+        worst = min(one["psnr_db"] for one in prompts)
+        own = {"psnr_db": worst, "perceptual": 1 / worst, "prompts": prompts}
+        fixed = {"perceptual": self.perceptual(cell), "settings": cell.reference}
+        return own | ({"fixed": own | fixed} if cell.reference else {})
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    fake = Machine()
+    monkeypatch.setattr("tinydiffusion.sweep.process.run_worker", fake.work)
+    for module in ("cli.tune", "tune.budget", "tune.trials"):
+        clock = SimpleNamespace(monotonic=lambda: fake.now_s)
+        monkeypatch.setattr(f"tinydiffusion.{module}.time", clock)
+    return fake
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr("tinydiffusion.sweep.runner._write_report", lambda ledger: None)
+
+
+def tune(*words, out="best.yaml"):
+    assert main(["tune", *words, "tracking.enabled=false", "-o", out]) == 0
+    return yaml.safe_load(Path(out).read_text("utf-8"))
+
+
+def test_the_limit_holds_on_every_prompt(machine, no_report, capsys):
+    Path("many.txt").write_text("\n".join(f"prompt {n}" for n in range(30)))
+    machine.psnr_db = lambda cell, prompt: 13.3 if cell.deep_cache > 2 and "29" in prompt else 30.5
+    best = tune(
+        *TORCH, "precision=auto", "guidance_until=1", "prompts_file=many.txt", "min_psnr=30"
+    )
+    assert best["deep_cache"] == 2
+    assert "worst of 30 prompts" in capsys.readouterr().out.partition("Best:")[2]
+
+
+def test_with_a_reference_it_searches_steps_and_schedulers(machine, no_report):
+    enough = {"default": 10, "dpms": 10, "unipc": 6}
+    machine.psnr_db = lambda cell, prompt: 20.0
+    machine.perceptual = lambda cell: 0.05 if cell.steps >= enough[cell.scheduler] else 0.5
+    best = tune(*ONLY_STEPS, "reference=model")
+    assert (best["steps"], best["scheduler"]) == (6, "unipc")
+
+
+def test_taesd_is_tried_where_there_is_one(machine, no_report):
+    tune(*ONLY_STEPS, "model=sd15", "reference=model", "steps=20", "scheduler=default")
+    assert "taesd" in {cell.vae for cell in machine.ran}
+
+
+@pytest.mark.parametrize(("distance", "steps"), [(0.01, 4), (0.9, 8)])
+def test_listed_steps_are_searched_against_the_most(machine, no_report, distance, steps):
+    machine.perceptual = lambda cell: distance if cell.steps == 4 else 0
+    assert tune("-m", "steps=4,8", *ONLY_STEPS)["steps"] == steps
+    assert {c.reference for c in machine.ran if c.verify} == {
+        "steps=8 scheduler=default vae=default"
+    }
+
+
+def test_it_plans_around_max_memory_within_the_budget(machine, no_report):
+    machine.step_ms = 4000
+    words = "model=bk_sdm_tiny weights=random height=256 steps=2 max_memory=2GB budget=4m"
+    assert tune(*words.split(), "provider=cpu")["memory"] == "low"
+    assert {cell.memory for cell in machine.ran} == {"low"} and machine.now_s < 240
+
+
+def test_a_slow_model_is_confirmed_on_less_and_says_so(machine, no_report, capsys):
+    machine.step_ms = 10_000
+    best = tune("model=sd15", "provider=cpu", "engine=torch")
+    assert best["precision"] == "fp32" and "deep_cache" not in best and machine.now_s < 600
+    assert "The budget allowed confirming only" in capsys.readouterr().out
+
+
+def test_a_transformer_gets_the_step_cache(machine, no_report):
+    machine.psnr_db = lambda cell, prompt: 20.0 if cell.step_cache > 0.1 else 40.0
+    best = tune(*TORCH, "model=sd3", "precision=auto", "guidance_until=1")
+    assert best["step_cache"] == 0.1 and {cell.deep_cache for cell in machine.ran} == {1}
+
+
+def test_random_weights_are_never_traded(machine, no_report, capsys):
+    tune(*TORCH, "weights=random", "deep_cache=1,2")
+    assert {(cell.precision, cell.lossy) for cell in machine.ran} == {("fp32", "")}
+    printed = capsys.readouterr()
+    assert "only lossless" in printed.out and "only deep_cache=1 is tried" in printed.err
+    assert "(random weights)" in Path("best.yaml").read_text()
+
+
+def test_the_report_leads_with_the_confirmed_time(machine, capsys):
+    machine.luck = lambda cell: 1 if cell.runs >= 15 else 0.3
+    machine.psnr_db = lambda cell, prompt: 80 / cell.deep_cache
+    tune(*TORCH, "precision=auto", "guidance_until=1")
+    sweep = Sweep.all()[0]
+    record = json.loads((sweep.path / "tune.json").read_text())
+    assert "50.0 ms for 20 steps" in record["summary"] and "4.00x" in record["summary"]
+    assert record["summary"] in capsys.readouterr().out
+    assert record["winner"] in record["front"] and "under min_psnr" in str(record["rejected"])
+    assert "50.0 ms for 20 steps" in (sweep.path / "report/report.html").read_text("utf-8")
+
+
+def test_the_winner_travels(machine, no_report, tmp_path, monkeypatch, capsys):
+    Path("here/configs").mkdir(parents=True)
+    monkeypatch.chdir("here")
+    for name in ("a.safetensors", "b.safetensors"):
+        Path(name).touch()
+    Path("mine.txt").write_text("a red circle")
+    local = ("prompts_file=mine.txt", f"cache_dir={tmp_path}/cache")
+    tune(*ONLY_STEPS, "lora=a.safetensors+b.safetensors", *local, out="configs/best.yaml")
+    assert str(tmp_path) not in Path("configs/best.yaml").read_text()
+    Path("mine.txt").unlink()
+
+    monkeypatch.chdir(tmp_path)
+    there = Path(shutil.move("here", "there")).resolve()
+    (cell,) = cells("there/configs/best.yaml")
+    assert cell.lora == (str(there / "a.safetensors"), str(there / "b.safetensors"))
+    monkeypatch.setattr("tinydiffusion.config.tuned_on.describe", lambda: "Another CPU")
+    assert main(["there/configs/best.yaml", "--cfg", "job"]) == 0
+    assert "was tuned on other hardware" in capsys.readouterr().err
+
+
+def test_no_winner_is_exit_1_and_no_file(machine, no_report, capsys):
+    assert main(["tune", *ONLY_STEPS, "min_psnr=99", "tracking.enabled=false", "-o", "x.yaml"]) == 1
+    assert "No setting" in capsys.readouterr().out and not Path("x.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *("budget=soon", "max_memory=4", "max_perceptual=2", "engine=fuse", "precision=fp8"),
+        *("seed=1,2", "part=unet", "weights=random steps=4,8", "-o nowhere/best.yaml"),
+    ],
+)
+def test_a_wrong_command_starts_nothing(words):
+    assert main(["tune", *words.split()]) == 2 and not Path("outputs").exists()
+
+
+def test_a_real_winner_goes_back_to_the_command_line_and_to_python(bench, capsys):
+    words = (*TORCH, "precision=auto", "deep_cache=1,2", "guidance_until=1", "min_psnr=5")
+    work = ("steps=6", "prompt=a red circle, on: white", "tracking.enabled=false")
+    code, output = bench.command("tune", *words, *work, "-o", "best.yaml")
+    assert code == 0 and "confirming" in output, output
+    assert main(["best.yaml", "--cfg", "job", "seed=4"]) == 0
+    assert "a red circle, on: white" in capsys.readouterr().out
+    config = tinydiffusion.load("best.yaml", cache_dir=bench.cache).config
+    assert config["steps"] == 6
+    assert ("(lossy)" in Path("best.yaml").read_text()) == (config["deep_cache"] > 1)

@@ -1,0 +1,135 @@
+"""From the words of a `tune` command to a search. A wrong word is an error here, and no trial."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tinydiffusion.cell import KEYS, LOSSY, Cell
+from tinydiffusion.config.config_file import to_settings, to_words
+from tinydiffusion.config.plan import Plan, planned
+from tinydiffusion.engines.base import stage_engines
+from tinydiffusion.errors import UsageError, warn
+from tinydiffusion.measure.fixed_reference import OWN_VAE, spell
+from tinydiffusion.result import VISIBLE_PERCEPTUAL
+from tinydiffusion.tune.limits import BUDGET, MIN_PSNR_DB, Limits, read_limit
+from tinydiffusion.tune.space import SEARCHED, WORK, Choice, Space, make_space
+
+
+@dataclass(frozen=True)
+class Request:
+    work: Choice  # the keys that every trial has
+    plan: Plan  # of those keys, on each engine
+    space: Space
+    limits: Limits
+    budget_s: float
+    verify_prompts: int
+    config_dir: Path | None
+
+    @property
+    def random_weights(self) -> bool:
+        return self.plan.cells[0].weights == "random"
+
+    @property
+    def reference(self) -> str | None:
+        return self.plan.cells[0].config["reference"]  # type: ignore[no-any-return]
+
+
+def read_request(words: Sequence[str], config_dir: Path | None = None) -> Request:
+    work: Choice = to_settings(words)
+    names = ("min_psnr", "max_perceptual", "max_memory")
+    limits = Limits(*(read_limit(key, work.pop(key, None)) for key in names))
+    budget_s = read_limit("budget", work.pop("budget", None) or BUDGET) or 0
+    typed = {key: work.pop(key) for key in SEARCHED if key in work}
+
+    def plan_with(more: Choice) -> Plan:
+        with planned(to_words(work | more), True, config_dir) as plan:
+            return plan
+
+    engines = {"engine": typed.pop("engine", None) or stage_engines()}
+    first = plan_with(engines)
+    _check_plan(first)
+    one = {"engine": first.cells[0].engine}
+    given = {key: _values(plan_with(one | {key: text}), key) for key, text in typed.items()}
+
+    cell = first.cells[0]
+    several = [key for key in WORK if len(given.get(key, ())) > 1]
+    if cell.weights == "random" and (several or cell.reference):
+        raise UsageError(
+            f"Random weights draw noise, so nothing can judge {(*several, 'reference')[0]}. "
+            "Use trained weights, or give one value and no reference."
+        )
+    if cell.weights == "random":
+        for key in (key for key in LOSSY if len(given.get(key, ())) > 1):
+            given[key] = [max(given[key]) if key == "guidance_until" else min(given[key])]
+            warn(f"Random weights cannot judge {key}, so only {key}={given[key][0]:g} is tried.")
+    for key in sorted(work.keys() & {"rounds", "alternate", "verify"}):
+        warn(f"{key} goes into the winner's file, and has no effect on the search.")
+    if several and not cell.reference:  # only what was listed is searched
+        given = {key: [getattr(cell, key)] for key in WORK} | given
+        work["reference"] = _most_faithful(given)
+        first = plan_with(engines)
+    cells = [cell for cell in first.cells if cell.round == 0]
+    return Request(
+        work,
+        first,
+        make_space(cells, given),
+        _completed(limits, cells[0]),
+        budget_s,
+        _prompts_to_verify(cell, "verify_prompts" in work),
+        config_dir,
+    )
+
+
+def _check_plan(plan: Plan) -> None:
+    plan.refuse_hydra("tune", folder=True)
+    if plan.cells[0].part != "pipeline":
+        raise UsageError("tune times the whole pipeline. Leave part= out.")
+    for key, axis in plan.axes.items():
+        if key != "engine" and len(axis.values) > 1:
+            raise UsageError(
+                f"tune cannot search {key}, so give it one value. It searches: "
+                f"{', '.join(SEARCHED)}."
+            )
+
+
+def _values(plan: Plan, key: str) -> list[Any]:
+    return list(dict.fromkeys(getattr(cell, key) for cell in plan.cells))
+
+
+def _most_faithful(given: dict[str, list[Any]]) -> str:
+    vae = min(given["vae"], key=lambda name: name == "taesd")
+    scheduler = given["scheduler"][0]
+    return spell({"steps": max(given["steps"]), "scheduler": scheduler, "vae": vae or OWN_VAE})
+
+
+def _completed(limits: Limits, cell: Cell) -> Limits:
+    """Fewer steps move edges, which PSNR punishes, so a fixed reference has a perceptual default."""
+    if cell.weights == "random":
+        return Limits(max_memory_mb=limits.max_memory_mb)
+    has_flip = find_spec("flip_evaluator") is not None
+    if limits.max_perceptual is not None and not has_flip:
+        raise UsageError("max_perceptual needs FLIP. Run pip install flip-evaluator.")
+    if limits.min_psnr_db is not None or limits.max_perceptual is not None:
+        return limits
+    if cell.reference and has_flip:
+        return replace(limits, max_perceptual=VISIBLE_PERCEPTUAL)
+    return replace(limits, min_psnr_db=MIN_PSNR_DB)
+
+
+def _prompts_to_verify(cell: Cell, chosen: bool) -> int:
+    count = len(set(cell.prompts))
+    if chosen:
+        return min(count, cell.verify_prompts)
+    if cell.weights == "random":  # one shows that the engine computes the same function
+        return 1
+    most = (KEYS["verify_prompts"].limits or (1, count))[1]
+    if count > most:
+        raise UsageError(
+            f"tune checks every prompt, and takes {most} at most, not {count}. Shorten the file, "
+            "or check only the first few with verify_prompts=."
+        )
+    return count
