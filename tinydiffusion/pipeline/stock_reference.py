@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,22 +23,27 @@ def reference_stock(model: Model, device: str) -> Iterator[Stock]:
     """`load_stock`, for an fp32 `model`. Its networks cannot be used after the block."""
     stock = load_stock(model, "cpu")
     with ExitStack() as stack:
-        stack.enter_context(reference_networks(stock.networks, device))
+        stack.enter_context(reference_networks(stock.networks, device, [stock.checker]))
         if device != "cpu":
             stack.enter_context(around(stock.base.vae, "decode", partial(_decode, model)))
         yield stock
 
 
 @contextmanager
-def reference_networks(networks: list[Any], device: str) -> Iterator[None]:
-    """Runs any pipeline's networks on the device, a layer at a time if they would crowd it."""
+def reference_networks(
+    networks: list[Any], device: str, resident: Collection[Any] = ()
+) -> Iterator[None]:
+    """Runs any pipeline's networks on the device, a layer at a time if they would crowd it.
+
+    The `resident` ones stay there whole, since their weights are read outside their `forward`.
+    """
     size = sum(weight.nbytes for network in networks for weight in network.parameters())
     offload = size > _WEIGHTS_SHARE * _free_bytes(device)
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
         with library.LOADING:
             for network in networks:
-                if offload:
+                if offload and network not in resident:
                     has_own_weights = any(True for _ in network.parameters(recurse=False))
                     cpu_offload(network, torch.device(device), offload_buffers=has_own_weights)
                 else:

@@ -1,21 +1,32 @@
-"""Every way of giving weights must end in the same picture as the bundled folder."""
+"""Every way of giving weights must end in the same image as the bundled folder."""
 
+import json
 import pickle
 import re
 
+import diffusers
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinydiffusion.models.architectures import TINY
+from tinydiffusion.models.architectures import TINY, architecture
+from tinydiffusion.models.weights import single_file
+from tinydiffusion.pipeline.loop import Untimed
+
+from helpers import edit_json
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 CLIP = "text_encoder/model.safetensors"
+VAE = "vae/diffusion_pytorch_model.safetensors"
 
 
-def picture(bench, weights):
-    bench.ok(f"weights={weights}", "verify=false")
-    return bench.images()[0].tobytes()
+def image(bench, weights, *words):
+    """Without the worker's measurements, which take longer than the image."""
+    model, engine = bench.engine(f"weights={weights}", *words)
+    engine.prepare(model)
+    generation = engine.pipeline(model).generate(model.cell.prompt(0), Untimed())
+    return generation.images[0].tobytes()
 
 
 def renamed(tensors, prefix, rules):
@@ -85,7 +96,7 @@ def original_layout(open_clip=False):
         (r"to_out\.0", "proj_out"),
         ("to_", ""),
     ]
-    vae = load_file(TINY / "vae/diffusion_pytorch_model.safetensors")
+    vae = load_file(TINY / VAE)
     vae = {key: t[..., None, None] if t.ndim == 2 else t for key, t in vae.items()}
     clip = renamed(clip_weights(), "cond_stage_model.transformer.text_model.", [])
     return (
@@ -98,7 +109,63 @@ def original_layout(open_clip=False):
 @pytest.mark.parametrize("open_clip", [False, True], ids=["sd1", "sd2"])
 def test_a_single_file(bench, open_clip):
     save_file(original_layout(open_clip), "one.safetensors")
-    assert picture(bench, "one.safetensors") == picture(bench, "pretrained")
+    assert image(bench, "one.safetensors") == image(bench, "pretrained")
+
+
+def test_a_single_file_with_bare_clip_keys_and_float_position_ids(bench):
+    tensors = renamed(original_layout(), "", [(r"text_model\.", "")])
+    ids = torch.arange(77.0)[None] - 0.01
+    tensors["cond_stage_model.transformer.embeddings.position_ids"] = ids
+    save_file(tensors, "one.safetensors")
+    assert image(bench, "one.safetensors") == image(bench, "pretrained")
+
+
+@pytest.mark.parametrize(
+    "usual", [pytest.param("DDIMScheduler", marks=pytest.mark.slow), "PNDMScheduler"]
+)
+def test_markers_set_the_schedule_and_keys_override_them(cold_bench, monkeypatch, usual):
+    parts = architecture("tiny")
+    config = architecture("sd15")["scheduler"]["config"] | {"clip_sample": False}
+    parts["scheduler"] = {"class": usual, "config": config}
+    monkeypatch.setattr(single_file, "architecture", lambda model: parts)
+    markers = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}
+    save_file(original_layout() | markers, "one.safetensors")
+    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(TINY)
+    overrides = ["prediction_type=epsilon", "zero_snr=false"]
+    for words, kind, zero_snr in (([], "v_prediction", True), (overrides, "epsilon", False)):
+        result = cold_bench.ok("weights=one.safetensors", *words)
+        pipeline.scheduler = diffusers.DDIMScheduler.from_config(
+            config, prediction_type=kind, rescale_betas_zero_snr=zero_snr
+        )
+        (expected,) = pipeline(
+            result.config["prompts"][0],
+            num_inference_steps=3,
+            guidance_scale=result.config["guidance"],
+            generator=torch.Generator().manual_seed(0),
+        ).images
+        assert np.abs(cold_bench.images()[0] - np.asarray(expected, float)).max() <= 1
+        assert any("DDIM" in one for one in result.warnings) == (usual == "PNDMScheduler")
+
+
+@pytest.mark.parametrize("layout", ["original", "diffusers"])
+def test_a_vae_file_completes_a_checkpoint_that_has_none(bench, layout):
+    whole = original_layout()
+    own = {key: whole.pop(key) for key in list(whole) if key.startswith("first_stage_model.")}
+    own = renamed(own, "", [(r"first_stage_model\.", "")])
+    save_file(own if layout == "original" else load_file(TINY / VAE), "vae.safetensors")
+    save_file(whole, "one.safetensors")
+    assert "vae=" in bench.run("weights=one.safetensors").error
+    for engine in ("engine=torch", "engine=diffusers"):
+        found = image(bench, "one.safetensors", "vae=vae.safetensors", engine)
+        assert found == image(bench, "pretrained", engine)
+    assert "no Stable Diffusion VAE" in bench.run("vae=one.safetensors").error
+
+
+def test_a_vae_file_replaces_a_folders(bench):
+    weights = load_file(TINY / VAE)
+    white = {"decoder.conv_out.bias": weights["decoder.conv_out.bias"] + 99}
+    save_file(weights | white, "white.safetensors")
+    assert set(image(bench, TINY, "vae=white.safetensors", "engine=diffusers")) == {255}
 
 
 def test_bad_single_files(bench, tmp_path):
@@ -117,13 +184,48 @@ def test_bad_single_files(bench, tmp_path):
 @pytest.mark.parametrize("prefix", ["", "text_model."])
 def test_a_folder_with_either_kind_of_clip_keys(bench, tiny_copy, prefix):
     save_file(renamed(clip_weights(), prefix, []), tiny_copy / CLIP)
-    assert picture(bench, tiny_copy) == picture(bench, "pretrained")
+    assert image(bench, tiny_copy) == image(bench, "pretrained")
 
 
 def test_a_folder_with_only_fp16_variants(bench, tiny_copy):
     for file in list(tiny_copy.rglob("*.safetensors")):
         file.rename(file.with_suffix(".fp16.safetensors"))
-    assert picture(bench, tiny_copy) == picture(bench, "pretrained")
+    assert image(bench, tiny_copy) == image(bench, "pretrained")
+
+
+def test_float_position_ids_are_not_read(bench, tiny_copy):
+    ids = {"embeddings.position_ids": torch.arange(77.0)[None] - 0.01}
+    save_file(clip_weights() | ids, tiny_copy / CLIP)
+    for words in ("memory=low", "engine=diffusers"):
+        assert image(bench, tiny_copy, words) == image(bench, "pretrained", words)
+
+
+def test_stray_files_beside_the_weights_and_their_shards_are_not_read(bench, tiny_copy):
+    weights = {key: tensor.clone() for key, tensor in load_file(TINY / UNET).items()}
+    noise = {key: torch.randn_like(tensor) for key, tensor in weights.items()}
+    save_file(noise, tiny_copy / UNET.replace(".safe", "_V2.safe"))
+    plain = image(bench, "pretrained", "memory=low")
+    assert image(bench, tiny_copy, "memory=low") == plain
+    (tiny_copy / UNET).unlink()
+    places = {key: f"part-{number % 2}.safetensors" for number, key in enumerate(weights)}
+    for shard in set(places.values()):
+        own = {key: tensor for key, tensor in weights.items() if places[key] == shard}
+        save_file(own, tiny_copy / "unet" / shard)
+    (tiny_copy / f"{UNET}.index.json").write_text(json.dumps({"weight_map": places}))
+    assert image(bench, tiny_copy, "memory=low") == plain
+    (tiny_copy / "unet/part-1.safetensors").unlink()
+    assert "lacks part-1.safetensors" in bench.run(f"weights={tiny_copy}").error
+
+
+def test_a_librarys_warnings_reach_the_result_cold_and_warm(bench, tiny_copy):
+    assert not any("diffusers:" in w or "transformers:" in w for w in bench.ok().warnings)
+    for file, key in ((UNET, "stray_in_unet"), (CLIP, "stray_in_clip")):
+        save_file(load_file(TINY / file) | {key: torch.ones(1)}, tiny_copy / file)
+    edit_json(tiny_copy / "scheduler/scheduler_config.json", steps_offset=0)
+    for words in ([], [], ["engine=diffusers"], ["engine=diffusers", "verify=false"]):
+        warnings = bench.ok(f"weights={tiny_copy}", *words).warnings
+        for cause in ("stray_in_unet", "stray_in_clip", "steps_offset"):
+            assert sum(cause in warning for warning in warnings) == 1, warnings
 
 
 def test_a_folders_own_configs_win(bench, tiny_copy):

@@ -214,6 +214,11 @@ def _explained(hub_id: str) -> Iterator[None]:
                 f"HF_HUB_OFFLINE is set, and the Hugging Face cache does not hold all of {hub_id}. "
                 "Unset it for one run."
             )
+        elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
+            problem = (
+                f"{constants.ENDPOINT} refuses {hub_id} (403). Check that your token may read it, "
+                "and that no proxy or mirror blocks it."
+            )
         elif explain_os_error(error):
             problem = (
                 f"The Hugging Face cache, {constants.HF_HUB_CACHE}, is full or read-only. Free "

@@ -96,7 +96,9 @@ def _layers(networks: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
         for path, layer in network.named_modules():
             if not isinstance(layer, nn.Linear | nn.Conv2d):
                 continue
-            paths = [plain_name(path), f"text_model.{plain_name(path)}"]
+            paths = [plain_name(path)]
+            if name.startswith("text_encoder"):
+                paths.append(f"text_model.{plain_name(path)}")
             for ours, original in blocks.items():
                 if path == ours:
                     paths.append(original)

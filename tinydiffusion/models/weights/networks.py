@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tinydiffusion.errors import CellFailed, first_line
@@ -55,22 +54,3 @@ def _empty(module: torch.nn.Module, name: str, parameter: Any) -> torch.nn.Param
 
 
 register_module_parameter_registration_hook(_empty)
-
-
-class Cast(torch.nn.Module):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def forward(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.dtype)
-
-
-def keep_attention_in_fp32(network: torch.nn.Module) -> None:
-    """Honours `upcast_attention`, which diffusers' default attention processor ignores."""
-    layers: list[Any] = [module for module in network.modules() if isinstance(module, Attention)]
-    for layer in layers:
-        dtype = layer.to_out[0].bias.dtype
-        for name in ("to_q", "to_k", "to_v"):
-            setattr(layer, name, torch.nn.Sequential(getattr(layer, name), Cast(torch.float32)))
-        layer.to_out[0] = torch.nn.Sequential(Cast(dtype), layer.to_out[0])
