@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tinydiffusion.models.families import family_of
-from tinydiffusion.models.families.base import FlowFamily
 from tinydiffusion.models.patches import to_latents, to_tokens
 from tinydiffusion.models.ports import residual_shapes
 
@@ -53,17 +52,16 @@ class TextEncoder(Adapter):
         return model.final_layer_norm(hidden_states[-1 - self.skip])
 
 
-class UnetLike(Adapter):
-    def __init__(self, network: Any) -> None:
-        super().__init__(network)
-        self.summarised = dict(network.config).get("addition_embed_type") == "text_time"
+class Conditioned(Adapter):
+    """After the text come `summaries` inputs for the family, and then any of the adapter's own."""
 
-    def split(self, extra: tuple[Tensor, ...]) -> tuple[dict[str, Any], tuple[Tensor, ...]]:
-        """SDXL's two further inputs as keyword arguments, and the rest."""
-        if not self.summarised:
-            return {}, extra
-        added = {"text_embeds": extra[0].to(self.dtype), "time_ids": extra[1]}
-        return {"added_cond_kwargs": added}, extra[2:]
+    def __init__(self, network: Any, pipeline: str, summaries: int) -> None:
+        super().__init__(network)
+        self.family: Any = family_of({"_class_name": pipeline})
+        self.summaries = summaries
+
+    def split(self, extra: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        return extra[: self.summaries], extra[self.summaries :]
 
 
 class Tap(nn.Module):
@@ -78,9 +76,16 @@ class Tap(nn.Module):
         return self.layer(x, temb)
 
 
-class Denoiser(UnetLike):
-    def __init__(self, network: Any, steered: bool = False, cached: bool = False) -> None:
-        super().__init__(network)
+class Denoiser(Conditioned):
+    def __init__(
+        self,
+        network: Any,
+        pipeline: str,
+        summaries: int,
+        steered: bool = False,
+        cached: bool = False,
+    ) -> None:
+        super().__init__(network, pipeline, summaries)
         self.steered, self.cached, self.config = steered, cached, dict(network.config)
         if cached:
             resnets = network.up_blocks[-1].resnets
@@ -91,7 +96,8 @@ class Denoiser(UnetLike):
     ) -> Tensor:
         # The timestep stays float32: bf16 would turn 999 into 1000.
         sample, text = sample.to(self.dtype), encoder_hidden_states.to(self.dtype)
-        options, rest = self.split(extra)
+        summaries, rest = self.split(extra)
+        options = self.family.unet_options(summaries, self.dtype)
         if self.cached and rest:
             return self._shallow(sample, timestep, text, options, rest[0].to(self.dtype)).float()
         if self.steered:
@@ -126,11 +132,12 @@ class Denoiser(UnetLike):
         return unet.conv_out(unet.conv_act(unet.conv_norm_out(x)))
 
 
-class ControlNet(UnetLike):
+class ControlNet(Conditioned):
     def forward(
         self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, *extra: Tensor
     ) -> Tensor:
-        options, (picture,) = self.split(extra)
+        summaries, (picture,) = self.split(extra)
+        options = self.family.unet_options(summaries, self.dtype)
         sample, text, picture = (t.to(self.dtype) for t in (sample, encoder_hidden_states, picture))
         down, middle = self.network(sample, timestep, text, picture, **options, return_dict=False)
         return join_residuals(down, middle).float()
@@ -159,16 +166,14 @@ class CachedBlocks(nn.Module):
         return text, image
 
 
-class Transformer(Adapter):
+class Transformer(Conditioned):
     """With `cached`, the two calls of First Block Cache; the loop chooses between them."""
 
-    def __init__(self, network: Any, pipeline: str, cached: bool = False) -> None:
-        self.family = cast(FlowFamily, family_of({"_class_name": pipeline}))
-        if cached:
-            network = _with_cached_blocks(network, self.family.block_lists)
-        super().__init__(network)
+    def __init__(self, network: Any, pipeline: str, summaries: int, cached: bool = False) -> None:
+        super().__init__(network, pipeline, summaries)
         self.cached, self.patch = cached, self.family.patch(network.config)
-        self.summaries = 2 if network.config.get("guidance_embeds") else 1
+        if cached:
+            self.network = _with_cached_blocks(network, self.family.block_lists)
 
     def forward(
         self, sample: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, *extra: Tensor
@@ -176,7 +181,7 @@ class Transformer(Adapter):
         sample, text = sample.to(self.dtype), encoder_hidden_states.to(self.dtype)
         if not self.cached:
             return self.family.denoise(self.network, sample, timestep, text, *extra).float()
-        summaries, deep = extra[: self.summaries], extra[self.summaries :]
+        summaries, deep = self.split(extra)
         (blocks,) = getattr(self.network, self.family.block_lists[0])
         blocks.kept = to_tokens(deep[0].to(self.dtype), self.patch) if deep else None
         predicted = self.family.denoise(self.network, sample, timestep, text, *summaries)

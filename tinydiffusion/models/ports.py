@@ -111,12 +111,13 @@ def _text_encoders(model: Workload) -> Iterator[tuple[str, Outline]]:
 
 
 def _denoisers(model: Workload) -> Iterator[tuple[str, Outline]]:
-    passes = [model.guided]
+    family, passes = model.family, [model.guided]
     if model.guided and model.cell.guided_steps(model.calls) < model.calls:
         passes.append(False)
     for chunks, guided in itertools.product(model.chunk_counts, passes):
         batch = model.cell.batch_size * (2 if guided else 1)
         sample = Port("sample", (batch, *model.latent_shape[1:]), _LATENTS, twins=guided)
+        summaries = list(_summaries(model, batch))
         inputs = (
             sample,
             Port("timestep", (1,)),  # fractional under some schedulers, so never an integer
@@ -126,13 +127,11 @@ def _denoisers(model: Workload) -> Iterator[tuple[str, Outline]]:
                 ("batch", "tokens"),
                 per_image=True,
             ),
-            *_summaries(model, batch),
+            *summaries,
         )
         output = Port("out_sample", sample.shape, _LATENTS)
-        whole = Outline("unet", "Denoiser", {}, inputs, output, "unet", _twice)
-        if model.family.denoiser == "transformer":
-            settings = {"pipeline": model.checkpoint.index["_class_name"]}
-            whole = whole._replace(network="transformer", adapter="Transformer", settings=settings)
+        settings = {"pipeline": f"{family.pipeline}Pipeline", "summaries": len(summaries)}
+        whole = Outline(family.denoiser, family.adapter, settings, inputs, output, "unet", _twice)
         if "controlnet" in model.checkpoint.networks:
             controlnet, whole = _steered(model, whole)
             yield variant(model, "controlnet", chunks, guided), controlnet
@@ -150,8 +149,12 @@ def _steered(model: Workload, plain: Outline) -> tuple[Outline, Outline]:
     length = axes_at(model, cell.height, cell.width)["residuals"]
     residuals = Port("residuals", (batch, length), ("batch", "residuals"))
     inputs = (*plain.inputs, Port("control_image", (batch, 3, cell.height, cell.width), _PIXELS))
-    controlnet = Outline("controlnet", "ControlNet", {}, inputs, residuals, "controlnet", _twice)
-    unet = plain._replace(inputs=(*plain.inputs, residuals), settings={"steered": True})
+    controlnet = Outline(
+        "controlnet", "ControlNet", plain.settings, inputs, residuals, "controlnet", _twice
+    )
+    unet = plain._replace(
+        inputs=(*plain.inputs, residuals), settings=plain.settings | {"steered": True}
+    )
     return controlnet, unet
 
 

@@ -54,7 +54,7 @@ class Workload:
         rows, columns = cell.height // self.scale, cell.width // self.scale
         self.latent_shape = (cell.batch_size, channels, rows, columns)
 
-        self.embeds_guidance = bool(denoiser.get("guidance_embeds"))
+        self.embeds_guidance = family.embeds_guidance(denoiser)
         self.guided = cell.guidance > 1 and family.guides
         self.zero_negative = (
             self.guided and not cell.negative_prompt and family.zeros_for_no_negative(index)

@@ -5,7 +5,7 @@ A family's module imports torch only inside its methods, since the driver import
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
@@ -29,6 +29,7 @@ class Family:
     classes: ClassVar[dict[str, str]]  # of the text encoders and the denoiser
     strength: ClassVar[float]  # the default of its image-to-image pipeline
     denoiser = "unet"
+    adapter = "Denoiser"  # the class in `adapters` that calls it
     schedulers: ClassVar[tuple[str, ...]] = (
         *("ddim", "pndm", "dpms", "lmsd", "euler", "euler_a", "unipc", "lcm"),
     )
@@ -38,6 +39,7 @@ class Family:
     penultimate = False  # the denoiser reads CLIP's last layer but one
     expands_tokens = True  # an added token `<x>` brings `<x>_1`, `<x>_2`, ... with it
     takes_refiner = False
+    addition_embed_type: str | None = None  # in its UNet's config
     onnx_layout = False  # it has the ONNX folder layout that Optimum reads and writes
     sized_img2img = False  # its stock image-to-image pipeline takes a height and width
     timestep_scale = 1  # the scheduler's timestep, over what the stock pipeline passes on
@@ -57,6 +59,8 @@ class Family:
         """Raises `NotReproducible` if the denoiser needs an input that our loop does not give."""
         if config.get("in_channels", 4) != latent_channels:
             raise NotReproducible("This UNet takes a mask, a depth map or another VAE's latents.")
+        if config.get("addition_embed_type") != self.addition_embed_type:
+            raise NotReproducible(f"This UNet's addition_embed_type is not that of {self.name}.")
         for key in ("time_cond_proj_dim", "class_embed_type", "num_class_embeds"):
             if config.get(key):
                 raise NotReproducible(f"This UNet has a further input, for its {key}.")
@@ -104,6 +108,14 @@ class Family:
         """Numbers that the denoiser embeds beside the timestep."""
         return []
 
+    def embeds_guidance(self, denoiser: Config) -> bool:
+        """Whether the guidance scale is an input of the denoiser."""
+        return False
+
+    def unet_options(self, summaries: Sequence[Tensor], dtype: Any) -> dict[str, Any]:
+        """The UNet's keyword arguments, from those it has of: pooled text, time ids, guidance."""
+        return {}
+
     # The loop.
 
     def scheduler_fixes(self, cell: Cell) -> dict[str, Any]:
@@ -143,6 +155,7 @@ class FlowFamily(Family):
     """A transformer with joint attention, trained by flow matching."""
 
     denoiser = "transformer"
+    adapter = "Transformer"
     strength = 0.6
     size_multiple = 16
     half = "bf16"

@@ -55,7 +55,7 @@ class Flux(FlowFamily):
 
     def t5_tokens(self, denoiser: Config) -> int:
         """schnell, which has no guidance input, was trained on 256."""
-        return 512 if denoiser.get("guidance_embeds") else 256
+        return 512 if self.embeds_guidance(denoiser) else 256
 
     def pooled_width(self, class_name: str, config: Config) -> int:
         return int(config["hidden_size"])
@@ -66,6 +66,9 @@ class Flux(FlowFamily):
     def join_text(self, clips: Tensor, t5: Tensor | None, t5_tokens: int, width: int) -> Tensor:
         assert t5 is not None
         return t5
+
+    def embeds_guidance(self, denoiser: Config) -> bool:
+        return bool(denoiser.get("guidance_embeds"))
 
     def schedule(self, scheduler: Config, steps: int, tokens: int) -> dict[str, Any]:
         import numpy as np

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.models.families.base import Config, Family
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 AESTHETIC_SCORE, NEGATIVE_AESTHETIC_SCORE = 6.0, 2.5  # the stock refiner's
 
@@ -22,6 +26,7 @@ class Sdxl(Family):
     strength = 0.3
     penultimate = True
     takes_refiner = True
+    addition_embed_type = "text_time"
 
     def vae_overflows(self, vae: Config) -> bool:
         return bool(vae.get("force_upcast", True))
@@ -39,6 +44,11 @@ class Sdxl(Family):
         if index.get("requires_aesthetics_score"):
             return [*size, 0.0, 0.0, NEGATIVE_AESTHETIC_SCORE if negative else AESTHETIC_SCORE]
         return [*size, 0.0, 0.0, *size]
+
+    def unet_options(self, summaries: Sequence[Tensor], dtype: Any) -> dict[str, Any]:
+        pooled, time_ids = summaries
+        added = {"text_embeds": pooled.to(dtype), "time_ids": time_ids}
+        return {"added_cond_kwargs": added}
 
     def sets_begin_index(self, cell: Cell) -> bool:
         return not cell.controlnet
