@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tinydiffusion.host.cache import Cache
+from tinydiffusion.models import architectures
 from tinydiffusion.models.architectures import NETWORKS, architecture, construct
 from tinydiffusion.models.families import expected_family
 from tinydiffusion.models.presets import random_folder, write_pipeline
@@ -17,6 +18,8 @@ from helpers import cells
 # As counted in the published weights.
 PUBLISHED = {
     ("lcm", "unet"): 859_602_884,
+    ("sdxs", "unet"): 315_746_244,
+    ("sdxl_turbo", "unet"): 2_567_463_684,
     ("z_image_turbo", "transformer"): 6_154_908_736,
     ("z_image_turbo", "text_encoder"): 4_022_468_096,
     ("flux2_klein", "transformer"): 3_875_544_576,
@@ -32,9 +35,22 @@ LANGUAGE_MODEL = {
     "vocab_size": 800,
 }
 SMALL_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 4, "layers_per_block": 1}
+SMALL_CLIP = {"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 1}
 SHRUNK = {
+    "sdxs": {
+        "text_encoder": SMALL_CLIP,
+        "unet": {"block_out_channels": [32] * 3, "cross_attention_dim": 24, "norm_num_groups": 4},
+    },
+    "sdxl_turbo": {
+        "text_encoder": SMALL_CLIP,
+        "text_encoder_2": SMALL_CLIP | {"num_attention_heads": 2, "projection_dim": 24},
+        "unet": {"block_out_channels": [32] * 3, "cross_attention_dim": 48, "norm_num_groups": 4}
+        | {"attention_head_dim": 2, "transformer_layers_per_block": 1}
+        | {"projection_class_embeddings_input_dim": 24 + 6 * 256},
+        "vae": SMALL_VAE,
+    },
     "lcm": {
-        "text_encoder": {"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 1},
+        "text_encoder": SMALL_CLIP,
         "unet": {"block_out_channels": [16] * 4, "cross_attention_dim": 24, "norm_num_groups": 4},
         "vae": SMALL_VAE,
     },
@@ -58,9 +74,10 @@ SHRUNK = {
         "vae": SMALL_VAE,
     },
 }
+IN_CI = {("sdxs", "fused"), ("lcm", "diffusers")}
 
 
-@pytest.mark.parametrize("model", ["sdxs", "sdxl_turbo", *SHRUNK])
+@pytest.mark.parametrize("model", SHRUNK)
 def test_parameter_counts(model):
     parts = architecture(model)
     for name in filter(parts.__contains__, NETWORKS):
@@ -69,12 +86,34 @@ def test_parameter_counts(model):
         assert count == parts[name]["parameters"] == PUBLISHED.get((model, name), count)
 
 
-@pytest.mark.parametrize("model", SHRUNK)
-def test_diffusers_runs_the_folder_with_the_presets_settings(model, tmp_path):
-    parts, (cell,) = copy.deepcopy(architecture(model)), cells(f"model={model}", "weights=random")
+def shrunk(model):
+    parts = copy.deepcopy(architecture(model))
     for name, changes in SHRUNK[model].items():
         parts[name]["config"] |= changes
-    write_pipeline(parts, tmp_path)
+        parts[name]["parameters"] = 0
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("model", "engine"),
+    [
+        pytest.param(model, engine, marks=() if (model, engine) in IN_CI else pytest.mark.slow)
+        for model in SHRUNK
+        for engine in ("diffusers", "fused")
+    ],
+)
+def test_a_preset_runs_on_random_weights(bench, monkeypatch, model, engine):
+    monkeypatch.setitem(architectures._MODELS, model, shrunk(model))
+    words = (f"model={model}", "weights=random", "height=64")
+    (usual,) = cells(*words)
+    result = bench.ok(*words, f"engine={engine}", f"steps={usual.steps}")
+    assert result.fidelity["psnr_db"] >= 50 and result.denoiser_calls == usual.steps
+
+
+@pytest.mark.parametrize("model", SHRUNK)
+def test_diffusers_runs_the_folder_with_the_presets_settings(model, tmp_path):
+    (cell,) = cells(f"model={model}", "weights=random")
+    write_pipeline(shrunk(model), tmp_path)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     options = {"height": 64, "width": 64, "guidance_scale": cell.guidance, "output_type": "np"}
     if model == "sana_sprint":

@@ -1,5 +1,6 @@
 """Every way of giving weights must end in the same image as the bundled folder."""
 
+import copy
 import json
 import pickle
 import re
@@ -10,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tinydiffusion.models.architectures import TINY, architecture
-from tinydiffusion.models.weights import single_file
+from tinydiffusion.models.architectures import NETWORKS, TINY, architecture
+from tinydiffusion.models.weights import hub, single_file
 from tinydiffusion.pipeline.loop import Untimed
 
 from helpers import edit_json
@@ -38,12 +39,14 @@ def renamed(tensors, prefix, rules):
     return out
 
 
-def clip_weights():
-    return renamed(load_file(TINY / CLIP), "", [(r"^text_model\.", "")])
+def clip_weights(file=TINY / CLIP):
+    return renamed(load_file(file), "", [(r"^text_model\.", "")])
 
 
-def open_clip_layout():
-    weights = clip_weights()
+def open_clip_layout(file=TINY / CLIP, prefix="cond_stage_model.model."):
+    weights = clip_weights(file)
+    if "text_projection.weight" in weights:
+        weights["text_projection"] = weights.pop("text_projection.weight").T.contiguous()
     for key in [key for key in weights if "q_proj" in key]:
         parts = [weights.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
         weights[key.replace("q_proj.", "in_proj_")] = torch.cat(parts)
@@ -57,11 +60,17 @@ def open_clip_layout():
         ("fc1", "c_fc"),
         ("fc2", "c_proj"),
     ]
-    return renamed(weights, "cond_stage_model.model.", rules)
+    return renamed(weights, prefix, rules)
 
 
 def original_layout(open_clip=False):
     """`tiny` under the key names of the original Stable Diffusion code."""
+    clip = renamed(clip_weights(), "cond_stage_model.transformer.text_model.", [])
+    return unet_and_vae_layout(TINY) | (open_clip_layout() if open_clip else clip)
+
+
+def unet_and_vae_layout(folder):
+    has_attention = "up_blocks.0.attentions.0.norm.weight" in load_file(folder / UNET)
 
     def slot(side, first):
         return lambda m: (
@@ -75,7 +84,8 @@ def original_layout(open_clip=False):
         (r"down_blocks\.(\d)\.(resnets|attentions)\.(\d)", slot("input", 1)),
         (r"up_blocks\.(\d)\.(resnets|attentions)\.(\d)", slot("output", 0)),
         (r"down_blocks\.0\.downsamplers\.0\.conv", "input_blocks.2.0.op"),
-        (r"up_blocks\.0\.upsamplers\.0", "output_blocks.1.1"),
+        (r"up_blocks\.0\.upsamplers\.0", f"output_blocks.1.{2 if has_attention else 1}"),
+        (r"add_embedding\.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
         (r"mid_block\.resnets\.(\d)", lambda m: f"middle_block.{2 * int(m[1])}"),
         (r"mid_block\.attentions\.0", "middle_block.1"),
         (r"time_embedding\.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
@@ -96,20 +106,34 @@ def original_layout(open_clip=False):
         (r"to_out\.0", "proj_out"),
         ("to_", ""),
     ]
-    vae = load_file(TINY / VAE)
+    vae = load_file(folder / VAE)
     vae = {key: t[..., None, None] if t.ndim == 2 else t for key, t in vae.items()}
-    clip = renamed(clip_weights(), "cond_stage_model.transformer.text_model.", [])
-    return (
-        renamed(load_file(TINY / UNET), "model.diffusion_model.", unet_rules)
-        | renamed(vae, "first_stage_model.", vae_rules)
-        | (open_clip_layout() if open_clip else clip)
-    )
+    unet = renamed(load_file(folder / UNET), "model.diffusion_model.", unet_rules)
+    return unet | renamed(vae, "first_stage_model.", vae_rules)
 
 
 @pytest.mark.parametrize("open_clip", [False, True], ids=["sd1", "sd2"])
 def test_a_single_file(bench, open_clip):
     save_file(original_layout(open_clip), "one.safetensors")
     assert image(bench, "one.safetensors") == image(bench, "pretrained")
+
+
+@pytest.mark.parametrize("model", ["sdxl", "sdxl_refiner"])
+def test_an_sdxl_single_file(bench, shelf, monkeypatch, model):
+    folder, parts = shelf[model], copy.deepcopy(architecture(model))
+    for name in filter(parts.__contains__, NETWORKS):
+        parts[name]["config"] = json.loads((folder / name / "config.json").read_text())
+    monkeypatch.setattr(single_file, "architecture", lambda model: parts)
+    monkeypatch.setattr(hub, "pipeline", lambda *args: hub.Download(folder))  # the tokenizers
+    tensors, number = unet_and_vae_layout(folder), 0
+    if model == "sdxl":
+        prefix, number = "conditioner.embedders.0.transformer.text_model.", 1
+        tensors |= renamed(clip_weights(folder / CLIP), prefix, [])
+    second = folder / "text_encoder_2/model.safetensors"
+    tensors |= open_clip_layout(second, f"conditioner.embedders.{number}.model.")
+    save_file(tensors, "one.safetensors")
+    words = (f"model={model}", "height=64", "steps=4")
+    assert image(bench, "one.safetensors", *words) == image(bench, folder, *words)
 
 
 def test_a_single_file_with_bare_clip_keys_and_float_position_ids(bench):
@@ -177,6 +201,8 @@ def test_bad_single_files(bench, tmp_path):
     assert "no Stable Diffusion UNet" in error({"lora": torch.ones(1)})
     assert "model=sd15" in error({"model.diffusion_model.x.attn2.to_k.weight": torch.ones(1, 768)})
     assert re.search("lacks|not a whole", error({k: t for k, t in whole.items() if "fc1" not in k}))
+    with_a_mask = {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(32, 9, 3, 3)}
+    assert "inpainting" in error(whole | with_a_mask)
     (tmp_path / "bad.safetensors").write_bytes(b"<html>")
     assert "damaged" in bench.run("weights=bad.safetensors").error
 

@@ -51,6 +51,13 @@ def check(file: Path, model: str, needs_vae: bool) -> None:
         raise CellFailed(
             f"{file} does not fit model={model}. Its text width is {widths[0]}: use {fix}."
         )
+    channels = shapes.get("model.diffusion_model.input_blocks.0.0.weight", [])[1:2]
+    if channels and channels[0] != parts["unet"]["config"].get("in_channels", 4):
+        raise CellFailed(
+            f"The UNet in {file} takes {channels[0]} channels, as for inpainting, depth or "
+            "editing. Load it with that pipeline's from_single_file(), and give the folder that "
+            "save_pretrained() writes."
+        )
     if needs_vae and not _has_vae(shapes):
         raise CellFailed(f"{file} holds no VAE. Add one with vae=.")
 
