@@ -1,3 +1,4 @@
+import gc
 import os
 import platform
 import shutil
@@ -61,6 +62,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Each build collects garbage, and would walk all that the libraries' imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
