@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,3 +51,17 @@ def test_the_examples_and_the_notebook_run(bench, tmp_path, monkeypatch):
         exec(block, names)
     assert [result.status for result in names["results"]] == ["ok", "ok"]
     assert {file.name for file in tmp_path.glob("*.png")} == {"stages.png", "circle.png"}
+
+
+def test_a_list_of_prompts_sweeps_and_none_unsets(monkeypatch):
+    planned = []
+
+    def start_sweep(plan, words, quiet):
+        planned.append([cell.prompts for cell in plan.cells])
+        return SimpleNamespace(results={})
+
+    monkeypatch.setattr("tinydiffusion.sweep.start.start_sweep", start_sweep)
+    for settings in ({"prompt": ["a, b", "it's ${c}"]}, {"prompt": None}, {}):
+        tinydiffusion.benchmark(**settings)
+    assert planned[0] == [("a, b",), ("it's ${c}",)]
+    assert planned[1] == planned[2]

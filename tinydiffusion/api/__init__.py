@@ -32,20 +32,24 @@ def benchmark(*overrides: str, quiet: bool = False, **settings: Any) -> list[Res
     return [results[folder] for folder in in_grid_order(list(results))]
 
 
-def load(config: str | os.PathLike[str] | None = None, **settings: Any) -> LoadedPipeline:
+def load(
+    config: str | os.PathLike[str] | None = None, *, max_shapes: int = 1, **settings: Any
+) -> LoadedPipeline:
     """A pipeline in this process, from a file that `tune` wrote, from config keys, or from both.
 
     It sets torch's thread count and the allocator as the measured cell had them. It raises
     `UsageError` for a wrong request, `Unsupported` if that cannot run here, and `CellFailed` for
-    bad weights.
+    bad weights. The `max_shapes` most recent sizes and batches stay loaded.
+
+    For a pipeline that keeps its own loop, it returns diffusers' own, accelerated.
     """
-    from tinydiffusion.api.loaded import LoadedPipeline
+    from tinydiffusion.api.loaded import load_cell
     from tinydiffusion.config.config_file import to_words
     from tinydiffusion.config.plan import planned
 
     with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
         plan.refuse_hydra("load")
-        return LoadedPipeline(plan.cells[0])
+    return load_cell(plan.cells[0], max_shapes)
 
 
 def accelerate(

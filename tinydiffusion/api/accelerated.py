@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,7 +15,8 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 
-from tinydiffusion.api.served import LOCK, PRECISIONS, Served, Setting
+from tinydiffusion.api.guards import LOCK, check_max_shapes
+from tinydiffusion.api.served import PRECISIONS, Served, Setting
 from tinydiffusion.cell import DEFAULTS, Cell
 from tinydiffusion.config.config_file import read_config, to_words
 from tinydiffusion.config.settings import cache_folder
@@ -31,7 +34,6 @@ from tinydiffusion.pipeline.recorded.networks import networks_of, overflows_fp16
 from tinydiffusion.pipeline.recorded.stages import role_of
 from tinydiffusion.pipeline.step_cache import first_block_cache
 
-MAX_SHAPES = 4
 # The keys that say how to run. All others describe a request, which is the call's to make.
 KEYS = ("engine", "provider", "precision", "threads", "memory", "verify", "cache_dir", "step_cache")
 _OWN_LOOP = {"deep_cache": "1", "guidance_until": "1", "accelerated": "False"}
@@ -50,7 +52,7 @@ def engine_words(config: str | os.PathLike[str] | None, settings: dict[str, Any]
                 f"accelerate() has no {key}: the pipeline and its call say what is drawn. It "
                 f"takes {', '.join(KEYS)} and the engine's own keys."
             )
-    stored = read_config(Path(config)) if config else []
+    stored = read_config(Path(config).expanduser()) if config else []
     if "engine" in settings:  # another engine has other keys
         stored = [word for word in stored if not word.startswith("engine.")]
     return [word for word in stored if is_taken(word.partition("=")[0])] + to_words(settings)
@@ -62,8 +64,7 @@ def accelerate_pipeline(
     """`defaults` are arguments for the calls that leave them out."""
     if not isinstance(pipe, DiffusionPipeline):
         raise UsageError(f"accelerate() takes a diffusers pipeline, not a {type(pipe).__name__}.")
-    if type(max_shapes) is not int or max_shapes < 1:
-        raise UsageError(f"max_shapes={max_shapes} must be a whole number from 1.")
+    check_max_shapes(max_shapes)
     with LOCK:
         setting = Setting(_resolve(pipe, cell), max_shapes, offload_weights)
         for name, network in networks_of(pipe).items():
@@ -82,13 +83,17 @@ def restore_pipeline(pipe: Any) -> Any:
     return pipe
 
 
-def load_recorded(model: RecordedModel) -> Any:
+def load_recorded(model: RecordedModel, max_shapes: int) -> Any:
     """The cell's diffusers pipeline, accelerated. What a call leaves out has the cell's value."""
     cell, cls = model.cell, engine_class(model.cell.engine_class)
     own = model.precision if issubclass(cls, Stock) or cell.step_cache else "fp32"
     pipe = model.pipeline(own).to(cls.providers[cell.provider])
     offload = cell.engine not in ("torch", "diffusers") and not cell.step_cache
-    return accelerate_pipeline(pipe, cell, MAX_SHAPES, offload, request.arguments(pipe, cell))
+    # A single image may call a network in several shapes.
+    most = max(Counter(call["network"] for call in model.calls.values()).values())
+    return accelerate_pipeline(
+        pipe, cell, max_shapes * most, offload, request.arguments(pipe, cell)
+    )
 
 
 class Acceleration:
@@ -104,8 +109,15 @@ class Acceleration:
 
         @functools.wraps(stock)
         def call(caller: Any, /, *args: Any, **kwargs: Any) -> Any:
-            left_out = {k: v for k, v in defaults.items() if k not in names[: len(args)]}
-            with LOCK, self._calling(caller, [*args, *kwargs.values()]):
+            given = dict(zip(names, args, strict=False)) | kwargs
+            left_out = {
+                name: value
+                for name, value in defaults.items()
+                if name not in given and given.get(f"{name}_embeds") is None
+            }
+            with LOCK, self._calling(caller, list(given.values())):
+                if defaults:  # it is `load`'s pipeline
+                    _warn_of_a_cut(caller, given)
                 return stock(caller, *args, **left_out | kwargs)
 
         self._attach(pipe)
@@ -170,6 +182,14 @@ class Acceleration:
         return [
             net for name, net in networks_of(pipe).items() if role_of(name, "forward") == "unet"
         ]
+
+
+def _warn_of_a_cut(pipe: Any, given: dict[str, Any]) -> None:
+    texts = [given.get("prompt"), given.get("negative_prompt")]
+    lists = (text if isinstance(text, list) else [text] for text in texts)
+    prompts = [text for some in lists for text in some if isinstance(text, str)]
+    if prompts and (cut := request.cut_prompt(pipe, prompts, given.get("max_sequence_length"))):
+        warnings.warn(f"A prompt of {cut[0]} tokens was cut to {cut[1]}.", stacklevel=3)
 
 
 def _how(cell: Cell) -> list[Any]:

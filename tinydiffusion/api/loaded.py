@@ -3,134 +3,287 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from diffusers import SchedulerMixin
 from PIL import Image
+from torch import Tensor
 
+from tinydiffusion.api import arguments
+from tinydiffusion.api.accelerated import load_recorded
+from tinydiffusion.api.arguments import USE_ACCELERATE, Prompts, number
+from tinydiffusion.api.guards import LOCK, building, check_max_shapes, plain_modes
 from tinydiffusion.cell import Cell
 from tinydiffusion.config.settings import cache_folder, check_numbers
-from tinydiffusion.engines.base import engine_class
+from tinydiffusion.engines.base import Engine, engine_class
 from tinydiffusion.errors import UsageError, unknown
 from tinydiffusion.host.allocator import configure_allocator
 from tinydiffusion.host.cache import Cache
 from tinydiffusion.measure.capacity import check_capacity
+from tinydiffusion.measure.caveats import cut_prompt
 from tinydiffusion.measure.fidelity import check_generation
 from tinydiffusion.measure.preparation import start_torch
+from tinydiffusion.models import families
+from tinydiffusion.models.accelerated import Accelerated
 from tinydiffusion.models.model import Model
-from tinydiffusion.pipeline import images as pictures
 from tinydiffusion.pipeline import loop
+from tinydiffusion.pipeline.denoising import OnStep
+from tinydiffusion.pipeline.opening import open_model
+
+Callback = Callable[[Any, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+OUTPUT_TYPES = ("pil", "np", "pt")
+# How the attributes begin that change a diffusers pipeline's images, and would not change ours.
+_FIXED = (
+    *("unet", "transformer", "vae", "text_encoder", "tokenizer", "controlnet", "image_encoder"),
+    *("safety_checker", "guidance_scale", "_guidance_scale"),
+)
 
 
 @dataclass(frozen=True)
 class Output:
-    images: Any  # a list of PIL images, or with `output_type="np"` floats from 0 to 1
+    images: Any  # a list of PIL images, or with `output_type` np or pt floats from 0 to 1
     nsfw_content_detected: list[bool] | None  # None without `safety_checker=true`
+
+    def __getitem__(self, key: int | str) -> Any:
+        return vars(self)[key] if isinstance(key, str) else [*vars(self).values()][key]
+
+
+class _Loaded(NamedTuple):
+    engine: Engine  # the pipeline may point into its memory
+    pipeline: loop.Pipeline
+
+
+def load_cell(cell: Cell, max_shapes: int) -> Any:
+    check_max_shapes(max_shapes)
+    with LOCK:
+        model = _open(cell)
+        if isinstance(model, Model):
+            return LoadedPipeline(model, max_shapes)
+        with building("cpu"):
+            return load_recorded(model, max_shapes)
+
+
+def _open(cell: Cell) -> Any:
+    if cell.part != "pipeline" or cell.python:
+        raise UsageError("load() runs whole pipelines in this process: no part or engine.python.")
+    cell = engine_class(cell.engine_class).resolve(cell)
+    check_capacity(replace(cell, verify=False))
+    start_torch(cell)
+    if cell.weights == "random":
+        warnings.warn("The weights are random, so the images are noise.", stacklevel=4)
+    with building("cpu"):
+        return open_model(cell, Cache(cache_folder(cell.cache_dir), may_build=True))
 
 
 class LoadedPipeline:
     """Called like a diffusers pipeline. An argument that is left out has the config's value.
 
     A call with another size, batch or kind of guidance loads the engine again, and may build.
+    Calls from several threads take turns.
     """
 
-    def __init__(self, cell: Cell) -> None:
-        if cell.part != "pipeline" or cell.python:
-            raise UsageError(
-                "load() runs whole pipelines in this process: no part or engine.python."
-            )
-        self._engine_class = engine_class(cell.engine_class)
-        cell = self._engine_class.resolve(cell)
-        check_capacity(replace(cell, verify=False))
-        start_torch(cell)
-        self._base = Model(cell, Cache(cache_folder(cell.cache_dir), may_build=True))
-        self._shapes: dict[str, Any] = {}
-        self._use({})
+    def __init__(self, model: Model, max_shapes: int) -> None:
+        self._base, self._max_shapes = model, max_shapes
+        self._engine_class = engine_class(model.cell.engine_class)
+        self._device = self._engine_class.providers[model.cell.provider]
+        self._scheduler = model.at(accelerated=False).scheduler()
+        self._first_scheduler = self._scheduler, dict(self._scheduler.config)
+        self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
+        self._current: tuple[Model, loop.Pipeline, loop.Sources] | None = None
+        self._running = self._interrupt = False  # a callback sets `_interrupt`, as in diffusers
+        self.num_timesteps = 0
+        self._use(model)
 
     @property
     def config(self) -> dict[str, Any]:
         """What runs, with each `auto` resolved."""
         return self._base.cell.config
 
+    @property
+    def scheduler(self) -> Any:
+        return self._scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        name, family = type(scheduler).__name__, self._base.family
+        if not isinstance(scheduler, SchedulerMixin):
+            raise UsageError(f"The scheduler must be one of diffusers', not a {name}.")
+        flow = name.startswith("FlowMatch") or bool(scheduler.config.get("use_flow_sigmas"))
+        if flow != family.flow:
+            raise UsageError(
+                f"{family.name} cannot take this {name}. Make one with "
+                "from_config(pipe.scheduler.config), of a class that suits the model."
+            )
+        with LOCK:
+            self._scheduler = scheduler
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith(_FIXED):
+            raise UsageError(f"A loaded pipeline's {name} cannot be set. {USE_ACCELERATE}")
+        super().__setattr__(name, value)
+
     def __call__(
         self,
-        prompt: str | Sequence[str],
+        prompt: str | Sequence[str] | None = None,
         *,
-        negative_prompt: str | None = None,
+        negative_prompt: str | Sequence[str] | None = None,
         height: int | None = None,
         width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         num_images_per_prompt: int | None = None,
-        generator: torch.Generator | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        latents: Tensor | None = None,
+        prompt_embeds: Tensor | None = None,
+        negative_prompt_embeds: Tensor | None = None,
+        pooled_prompt_embeds: Tensor | None = None,
+        negative_pooled_prompt_embeds: Tensor | None = None,
         image: Image.Image | None = None,
         control_image: Image.Image | None = None,
         strength: float | None = None,
-        output_type: Literal["pil", "np"] = "pil",
-    ) -> Output:
-        if output_type not in ("pil", "np"):
-            raise unknown("output_type", output_type, ("pil", "np"))
-        if generator is not None and generator.device.type != "cpu":
-            raise UsageError(
-                "Noise is drawn on the CPU. Give a torch.Generator() without a device."
-            )
-        asked = {"negative_prompt": negative_prompt, "height": height, "width": width}
-        changes = asked | {"steps": num_inference_steps, "guidance": guidance_scale}
-        changes |= {"batch_size": num_images_per_prompt, "strength": strength}
-        given = {key: value for key, value in changes.items() if value is not None}
-        images: list[Image.Image] = []
-        flagged: list[bool] = []
-        for text in [prompt] if isinstance(prompt, str) else prompt:
-            self._use(given | ({"prompts": (text,)} if self._base.cell.lpw else {}))
-            sources = self._sources(generator or torch.default_generator, image, control_image)
-            generation = self._pipeline.generate(text, loop.Untimed(), sources)
-            check_generation(generation)
-            images += generation.images
-            flagged += generation.flagged
-        arrays = output_type == "np" and np.stack([np.asarray(one) for one in images]) / np.float32(
-            255
-        )
-        return Output(images if arrays is False else arrays, flagged or None)
+        callback_on_step_end: Callback | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] | None = None,
+        output_type: Literal["pil", "np", "pt"] = "pil",
+        return_dict: bool = True,
+        **others: Any,
+    ) -> Any:
+        if refused := [name for name, value in others.items() if value is not None]:
+            raise UsageError(f"A loaded pipeline takes no {refused[0]}. {USE_ACCELERATE}")
+        if output_type not in OUTPUT_TYPES:
+            raise unknown("output_type", output_type, OUTPUT_TYPES)
+        cell = self._base.cell
+        embeds = {
+            "prompt_embeds": prompt_embeds,
+            "negative_prompt_embeds": negative_prompt_embeds,
+            "pooled_prompt_embeds": pooled_prompt_embeds,
+            "negative_pooled_prompt_embeds": negative_pooled_prompt_embeds,
+        }
+        prompts = Prompts.read(prompt, negative_prompt, cell.negative_prompt, embeds)
+        each = number("num_images_per_prompt", num_images_per_prompt, int)
+        changes = {
+            "height": number("height", height, int),
+            "width": number("width", width, int),
+            "steps": number("num_inference_steps", num_inference_steps, int),
+            "guidance": number("guidance_scale", guidance_scale, float),
+            "strength": number("strength", strength, float),
+            "batch_size": len(prompts.texts) * (cell.batch_size if each is None else each),
+        }
+        on_step = self._on_step(callback_on_step_end, callback_on_step_end_tensor_inputs)
+        with LOCK, plain_modes(self._device):
+            if self._running:
+                raise UsageError("A callback cannot call its own pipeline. Load a second one.")
+            model = self._model(prompts, {k: v for k, v in changes.items() if v is not None})
+            prompts.check_embeds(model)
+            given = arguments.pictures(model, image, control_image) | {
+                "generator": arguments.generators(generator, model.cell.batch_size),
+                "noise": arguments.noise(latents, model),
+                "scheduler": self._scheduler_for(model),
+                "on_step": on_step,
+            }
+            generation = self._generate(model, prompts, given)
+        output = Output(_as_type(generation.images, output_type), [*generation.flagged] or None)
+        if return_dict:
+            return output
+        has_flags = cell.safety_checker or model.family is families.SD
+        return (output.images, output.nsfw_content_detected) if has_flags else (output.images,)
 
-    def _use(self, changes: dict[str, Any]) -> None:
-        if self._shapes and changes == self._changes:
-            return
-        check_numbers(replace(self._base.cell, **changes))
-        model = self._base.at(**changes)
+    def _model(self, prompts: Prompts, changes: dict[str, Any]) -> Model:
+        base = self._base
+        prompt, negative = prompts.longest(base)
+        changes = changes | {"prompts": (prompt,), "negative_prompt": negative}
+        check_numbers(replace(base.cell, **changes))
+        model = base.at(**changes)
+        model.encoders = base.encoders  # their tokenizers are loaded
+        if model.refiner and base.refiner:
+            model.refiner.encoders = base.refiner.encoders
+        if cut := cut_prompt(model):
+            warnings.warn(cut, stacklevel=3)
+        if negative and not model.guided:
+            warnings.warn("The negative prompt has no effect without guidance.", stacklevel=3)
+        return model
+
+    def _generate(self, model: Model, prompts: Prompts, given: dict[str, Any]) -> loop.Generation:
+        if model.cell.threads and model.cell.threads != torch.get_num_threads():
+            torch.set_num_threads(model.cell.threads)  # each thread has its own count
+        pipeline, usual = self._use(model)
+        if not prompts.is_plain:
+            given["text"] = prompts.encoded(model, pipeline.stages, self._device)
+            if model.refiner:
+                own = {name: pipeline.stages[f"refiner_{name}"] for name in model.refiner.stages}
+                given["refiner_text"] = prompts.encoded(model.refiner, own, self._device)
+        self._running, self._interrupt = True, False
+        try:
+            generation = pipeline.generate(
+                prompts.texts[0], loop.Untimed(), usual._replace(**given)
+            )
+        finally:
+            self._running = False
+        check_generation(generation)
+        return generation
+
+    def _use(self, model: Model) -> tuple[loop.Pipeline, loop.Sources]:
+        if self._current is None or _work(self._current[0]) != _work(model):
+            self._current = None  # it holds on to stages that may have to go
+            for_model = self._engine_for(model).pipeline.for_model
+            assert for_model is not None
+            self._current = model, for_model(model), loop.cell_sources(model)
+        return self._current[1:]
+
+    def _engine_for(self, model: Model) -> _Loaded:
         shapes = {name: [port.shape for port in s.inputs] for name, s in model.stages.items()}
-        shapes["twins"] = [(model.guided,)]
-        if all(self._shapes.get(name) == shape for name, shape in shapes.items()):
-            assert self._pipeline.for_model is not None
-            self._pipeline: loop.Pipeline = self._pipeline.for_model(model)
-        else:
-            self._shapes = {}
-            vars(self).pop("_pipeline", None)  # its memory comes first
-            self._engine = self._engine_class(model.cell, model.cache)
-            self._engine.prepare(model)
-            configure_allocator(model.cell)
-            self._pipeline, self._shapes = self._engine.pipeline(model), shapes
-            for text in self._engine.warnings:
-                warnings.warn(text, stacklevel=3)
-        self._changes: dict[str, Any] = changes
-        self._usual, self._cell = loop.cell_sources(model), model.cell
+        key = repr([shapes, model.guided])
+        if key not in self._loaded:
+            check_capacity(replace(model.cell, verify=False))
+            while len(self._loaded) >= self._max_shapes:  # its memory comes first
+                self._loaded.popitem(last=False)
+            with building(self._device):
+                engine = self._engine_class(model.cell, model.cache)
+                engine.prepare(model)
+                configure_allocator(model.cell)
+                self._loaded[key] = _Loaded(engine, engine.pipeline(model))
+            for text in engine.warnings:
+                warnings.warn(text, stacklevel=5)
+        self._loaded.move_to_end(key)
+        return self._loaded[key]
 
-    def _sources(
-        self, generator: torch.Generator, image: Image.Image | None, control: Image.Image | None
-    ) -> loop.Sources:
-        """As in diffusers, `image` is the control picture of a text-to-image ControlNet."""
-        usual, cell = self._usual, self._cell
-        if usual.init is None and control is None:
-            image, control = None, image
-        if (image and not usual.init) or (control and not usual.control):
-            raise UsageError(
-                "This pipeline takes no picture. Load it with init_image= or controlnet=."
-            )
-        size, scribble = (cell.width, cell.height), cell.controlnet == "scribble"
-        return loop.Sources(
-            generator,
-            pictures.starting_picture(image, size) if image else usual.init,
-            pictures.control_picture(control, size, scribble)[0] if control else usual.control,
-        )
+    def _scheduler_for(self, model: Model) -> Any:
+        """None is the loop's own, whose steps are precomputed already."""
+        if not model.cell.accelerated:
+            return self._scheduler
+        if (self._scheduler, dict(self._scheduler.config)) == self._first_scheduler:
+            return None
+        skipped = model.skipped_steps if model.from_picture else None
+        return Accelerated(self._scheduler, model.cell.steps, skipped)
+
+    def _on_step(self, callback: Callback | None, inputs: Sequence[str] | None) -> OnStep | None:
+        if callback is None:
+            return None
+        inputs = getattr(callback, "tensor_inputs", inputs)  # as diffusers' own callbacks have
+        if others := set(inputs or ()) - {"latents"}:
+            raise UsageError(f"A callback gets only latents, not {min(others)}. {USE_ACCELERATE}")
+
+        def on_step(step: int, steps: int, time: Tensor, latents: Tensor) -> tuple[Tensor, bool]:
+            self.num_timesteps = steps
+            answer = callback(self, step, time, {"latents": latents}) or {}
+            if others := set(answer) - {"latents"}:
+                raise UsageError(f"A callback cannot change {min(others)}. {USE_ACCELERATE}")
+            return answer.get("latents", latents).to(latents), self._interrupt
+
+        return on_step
+
+
+def _work(model: Model) -> Any:
+    """All that a joined pipeline depends on. Of the prompt, that is its number of chunks."""
+    return replace(model.cell, prompts=()), model.chunk_counts
+
+
+def _as_type(images: list[Image.Image], output_type: str) -> Any:
+    if output_type == "pil":
+        return images
+    floats = np.stack([np.asarray(image) for image in images]) / np.float32(255)
+    return floats if output_type == "np" else torch.from_numpy(floats).permute(0, 3, 1, 2)

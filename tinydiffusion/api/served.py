@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 import time
 import warnings
 from collections import OrderedDict
@@ -15,8 +14,9 @@ from typing import Any
 
 import torch
 
+from tinydiffusion.api.guards import LOCK, building
 from tinydiffusion.cell import Cell
-from tinydiffusion.engines.base import BUILDING, StageEngine, engine_class
+from tinydiffusion.engines.base import StageEngine, engine_class
 from tinydiffusion.engines.recorded import is_about_the_network, refusal
 from tinydiffusion.errors import CellFailed, Unsupported
 from tinydiffusion.files import digest
@@ -39,9 +39,6 @@ from tinydiffusion.pipeline.recorded.stages import REVISION, Answer, make_stage
 
 log = logging.getLogger("tinydiffusion")
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-# Held through each call of any accelerated pipeline: a scheduler, a tokenizer and an engine's
-# buffers each serve one call at a time, and pipelines may share them.
-LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -136,14 +133,7 @@ class Served:
             "Preparing %s.%s for inputs of %s on engine=%s precision=%s.",
             *(self.name, entry.method, shapes, cell.engine, cell.precision),
         )
-        # Neither the caller's modes nor the caller's random numbers have a part in a build.
-        with (
-            BUILDING,
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(call.tensors[0].device.type, enabled=False),
-            torch.random.fork_rng(devices=[]),
-        ):
+        with building(call.tensors[0].device.type):
             loaded = self._load(entry, call, args, kwargs)
         if self.setting.offload_weights:  # again after each build, which read the weights
             with torch.inference_mode(False):

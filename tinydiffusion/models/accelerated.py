@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.models.schedulers import CLASSES, step_options
@@ -64,14 +65,16 @@ class Accelerated:
         model_output: torch.Tensor,
         timestep: Any,
         sample: torch.Tensor,
-        generator: torch.Generator | None = None,
+        generator: torch.Generator | list[torch.Generator] | None = None,
         return_dict: bool = False,
     ) -> tuple[torch.Tensor]:
         if self._step == 0:
             self._history = sample.new_zeros(NOISE + 1, *sample.shape, dtype=torch.float32)
         self._history[self._step % HISTORY] = sample
         self._history[HISTORY + self._step % HISTORY] = model_output
-        if self._stochastic:
+        if self._stochastic and isinstance(generator, list):
+            self._history[NOISE] = randn_tensor(sample.shape, generator)
+        elif self._stochastic:
             noise = torch.randn(sample.shape, generator=generator, pin_memory=sample.is_cuda)
             self._history[NOISE].copy_(noise, non_blocking=sample.is_cuda)
         stepped = self._weights[self._step] @ self._history.flatten(1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from tinydiffusion.models.model import Model
@@ -15,11 +17,18 @@ from tinydiffusion.pipeline.conditioning import Text
 from tinydiffusion.pipeline.step_cache import DeepCache, FirstBlockCache, NoCache
 from tinydiffusion.pipeline.timer import Timer
 
+Generators = torch.Generator | list[torch.Generator]  # a list has one for each image
+# Takes a step's number, the number of steps, the timestep, and the latents as diffusers holds
+# them. Gives the latents to go on with, and whether to stop.
+OnStep = Callable[[int, int, Tensor, Tensor], tuple[Tensor, bool]]
+
 
 class Denoising:
-    def __init__(self, model: Model, stages: Mapping[str, StageCall], device: str) -> None:
+    def __init__(
+        self, model: Model, stages: Mapping[str, StageCall], device: str, scheduler: Any = None
+    ) -> None:
         self.model, self.cell, self.stages, self.device = model, model.cell, stages, device
-        self.scheduler = model.scheduler()
+        self.scheduler = model.scheduler() if scheduler is None else scheduler
         refines = model.follows_a_base
         self.spans = ("refiner_call", "refiner_step") if refines else ("network", "scheduler")
 
@@ -28,8 +37,9 @@ class Denoising:
         start: Tensor,
         text: Text,
         control: Tensor | None,
-        generator: torch.Generator,
+        generator: Generators,
         timer: Timer,
+        on_step: OnStep | None = None,
     ) -> Tensor:
         """`start` is noise, or for image-to-image the picture's latents."""
         cell, scheduler, guided = self.cell, self.scheduler, self.model.guided
@@ -63,6 +73,12 @@ class Denoising:
                 predicted = negative + cell.guidance * (positive - negative)
             with timer.span(self.spans[1]):
                 latents = scheduler.step(predicted, timestep, latents, **options)[0]
+            if on_step:
+                family = self.model.family
+                packed, stop = on_step(call, len(timesteps), timestep, family.pack(latents))
+                latents = family.unpack(packed, *latents.shape[2:])
+                if stop:
+                    break
         return latents
 
     def _cache(self) -> NoCache:
@@ -80,13 +96,11 @@ class Denoising:
             scheduler.set_begin_index(model.skipped_steps * scheduler.order)
         return scheduler.timesteps[model.skipped_steps * scheduler.order :]
 
-    def _first_latents(
-        self, start: Tensor, timesteps: Tensor, generator: torch.Generator
-    ) -> Tensor:
+    def _first_latents(self, start: Tensor, timesteps: Tensor, generator: Generators) -> Tensor:
         model, scheduler = self.model, self.scheduler
         if not model.from_picture:
             return model.family.from_noise(scheduler, start)
-        noise = torch.randn(model.latent_shape, generator=generator).to(self.device)
+        noise = randn_tensor(model.latent_shape, generator).to(self.device)
         start, first = start.expand_as(noise), timesteps[:1].repeat(len(noise))
         return model.family.noised(scheduler, start, noise, first)
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 
 from tinydiffusion.models.adapters import FLAGGED_ABOVE
 from tinydiffusion.models.model import Model
 from tinydiffusion.models.stage import StageCall
-from tinydiffusion.pipeline.conditioning import encode
-from tinydiffusion.pipeline.denoising import Denoising
+from tinydiffusion.pipeline.conditioning import Text, encode
+from tinydiffusion.pipeline.denoising import Denoising, Generators, OnStep
 from tinydiffusion.pipeline.images import control_picture, starting_picture
 from tinydiffusion.pipeline.timer import Timer as Timer
 from tinydiffusion.pipeline.timer import Untimed as Untimed
@@ -30,9 +31,15 @@ class Generation(NamedTuple):
 class Sources(NamedTuple):
     """What a generation starts from, beside its prompt."""
 
-    generator: torch.Generator | None = None  # None: a new one, from the cell's seed
+    generator: Generators | None = None  # None: a new one, from the cell's seed
     init: Image.Image | None = None
     control: Image.Image | None = None
+    # Only a call of `load`'s pipeline gives these.
+    noise: torch.Tensor | None = None
+    text: Text | None = None  # in place of the prompt
+    refiner_text: Text | None = None
+    scheduler: Any = None
+    on_step: OnStep | None = None
 
 
 class Generate(Protocol):
@@ -63,6 +70,10 @@ def cell_sources(model: Model) -> Sources:
 def seeded(model: Model) -> torch.Generator:
     """Noise is drawn on the CPU in float32, so it is the same on any device, in any precision."""
     return torch.Generator().manual_seed(model.cell.seed)
+
+
+def first_noise(model: Model, sources: Sources, generator: Generators) -> torch.Tensor:
+    return randn_tensor(model.latent_shape, generator) if sources.noise is None else sources.noise
 
 
 def to_images(decoded: torch.Tensor) -> list[Image.Image]:
@@ -106,11 +117,12 @@ def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> P
     shift, deviation = moments[:, :, None, None]
     scale = model.scaling_factor / deviation
 
-    def to_latents(pixels: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    def to_latents(pixels: torch.Tensor, generator: Generators) -> torch.Tensor:
         latents = stages["encode"](pixels * 2 - 1)
         if latents.shape[1] > model.latent_shape[1]:
             mean, deviation = latents.chunk(2, dim=1)
-            latents = mean + deviation * torch.randn(mean.shape, generator=generator).to(device)
+            shape = model.latent_shape if isinstance(generator, list) else mean.shape
+            latents = mean + deviation * randn_tensor(shape, generator).to(device)
         return (latents - shift) * scale
 
     @torch.no_grad()
@@ -119,21 +131,24 @@ def join_stages(model: Model, stages: Mapping[str, StageCall], device: str) -> P
         if sources.init:
             start = to_tensor(sources.init, device)
         else:
-            start = torch.randn(model.latent_shape, generator=generator).to(device)
+            start = first_noise(model, sources, generator).to(device)
         if sources.control:
             copies = cell.batch_size * (2 if model.guided else 1)
             control = to_tensor(sources.control, device).repeat(copies, 1, 1, 1)
         timer.mark("prep")
-        text = encode(model, stages, prompt, device)
+        text = sources.text or encode(model, stages, prompt, device)
         timer.mark("clip")
         if sources.init:
             start = to_latents(start, generator)
             timer.mark("encode")
-        latents = denoise(start, text, control, generator, timer)
+        steps = denoise
+        if sources.scheduler is not None:
+            steps = Denoising(model, stages, device, sources.scheduler)
+        latents = steps(start, text, control, generator, timer, sources.on_step)
         timer.mark("unet")
         if model.refiner:
-            text = encode(model.refiner, own, prompt, device)
-            latents = refine(latents, text, None, generator, timer)
+            text = sources.refiner_text or encode(model.refiner, own, prompt, device)
+            latents = refine(latents, text, None, generator, timer, sources.on_step)
             timer.mark("refiner")
         decoded = stages["vae"](latents / scale + shift)
         timer.mark("vae")

@@ -20,7 +20,8 @@ from tinydiffusion.models.stage import StageCall
 from tinydiffusion.models.weights import library
 from tinydiffusion.models.weights.networks import DTYPES
 from tinydiffusion.pipeline import loop
-from tinydiffusion.pipeline.conditioning import encode
+from tinydiffusion.pipeline.conditioning import Text, encode
+from tinydiffusion.pipeline.denoising import Generators, OnStep
 from tinydiffusion.pipeline.loop import Generation, Pipeline, Sources, Timer
 from tinydiffusion.pipeline.parts import calls_alone
 
@@ -125,8 +126,7 @@ def clocked(stock: Stock, model: Model, device: str) -> Pipeline:
         stages["unet"] = lambda sample, timestep, text: denoiser(sample, timestep[0], text)
     if cell.part != "pipeline":
         return calls_alone(model, stages, device)
-    # Past `register_to_config`, since our accelerated scheduler is no diffusers class.
-    vars(stock.base)["scheduler"] = _scheduler(model, stock.scheduler)
+    scheduler = _scheduler(model, stock.scheduler)
     stock.base.set_progress_bar_config(disable=True)
     if model.refiner:
         vars(stock.refiner)["scheduler"] = _scheduler(model.refiner, stock.refiner_scheduler)
@@ -137,16 +137,20 @@ def clocked(stock: Stock, model: Model, device: str) -> Pipeline:
     @torch.no_grad()
     def generate(prompt: str, timer: Timer, sources: Sources = usual) -> Generation:
         decoded: list[torch.Tensor] = []
+        # Past `register_to_config`, since our accelerated scheduler is no diffusers class.
+        vars(stock.base)["scheduler"] = sources.scheduler or scheduler
+        watch = {"callback_on_step_end": _callback(sources.on_step)} if sources.on_step else {}
         with _hooks(stock, model, timer, decoded):
             generator = sources.generator or loop.seeded(model)
             options = _start(model, sources, generator, device)
             timer.mark("prep")
-            options |= _request(model, stages, prompt, device)
+            options |= _request(model, stages, prompt, device, sources.text) | watch
             if model.refiner:
                 latents = stock.base(**options, generator=generator, output_type="latent").images
                 timer.mark("unet")
                 own = {name: stages[f"refiner_{name}"] for name in model.refiner.stages}
-                options = _request(model.refiner, own, prompt, device) | {"image": latents}
+                options = _request(model.refiner, own, prompt, device, sources.refiner_text)
+                options |= {"image": latents} | watch
             images = (stock.refiner or stock.base)(**options, generator=generator).images
             timer.mark("serving")
         if prepare_check is None:
@@ -185,9 +189,16 @@ def _scheduler(model: Model, loaded: Any) -> Any:
     return copy.deepcopy(loaded)
 
 
-def _start(
-    model: Model, sources: Sources, generator: torch.Generator, device: str
-) -> dict[str, Any]:
+def _callback(on_step: OnStep) -> Callable[..., dict[str, Any]]:
+    def callback(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        steps = getattr(pipe, "num_timesteps", len(pipe.scheduler.timesteps))
+        latents, pipe._interrupt = on_step(step, steps, timestep, tensors["latents"])
+        return {"latents": latents}
+
+    return callback
+
+
+def _start(model: Model, sources: Sources, generator: Generators, device: str) -> dict[str, Any]:
     cell = model.cell
     options: dict[str, Any] = {}
     if sources.control:
@@ -197,22 +208,22 @@ def _start(
         options |= {"height": cell.height, "width": cell.width}
     if sources.init:
         return options | {"image": sources.init}
-    noise = torch.randn(model.latent_shape, generator=generator).to(device, DTYPES[model.precision])
+    noise = loop.first_noise(model, sources, generator).to(device, DTYPES[model.precision])
     return options | {"latents": model.family.pack(noise)}
 
 
 def _request(
-    model: Model, stages: Mapping[str, StageCall], prompt: str, device: str
+    model: Model, stages: Mapping[str, StageCall], prompt: str, device: str, text: Text | None
 ) -> dict[str, Any]:
     cell = model.cell
     options: dict[str, Any] = {"num_inference_steps": cell.steps, "guidance_scale": cell.guidance}
     if model.from_picture:
         options["strength"] = cell.strength
     options |= model.stock_options
-    if not cell.lpw:
+    if not cell.lpw and text is None:
         options |= {"prompt": prompt, "num_images_per_prompt": cell.batch_size}
         return options | ({"negative_prompt": cell.negative_prompt or None} if model.guided else {})
-    text = encode(model, stages, prompt, device)  # diffusers has no weighted prompts of its own
+    text = text or encode(model, stages, prompt, device)  # diffusers has no weighted prompts
     for name, rows in (("prompt_embeds", text.sequence), ("pooled_prompt_embeds", text.pooled)):
         if rows is not None:
             *negative, options[name] = rows.to(DTYPES[model.precision]).split(cell.batch_size)

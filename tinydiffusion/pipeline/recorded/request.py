@@ -172,14 +172,14 @@ def _mask(file: str | None, size: tuple[int, int]) -> Image.Image:
     return starting_picture(picture.convert("RGB"), size).convert("L")
 
 
-def cut_prompt(pipe: Any, prompts: list[str]) -> list[int] | None:
+def cut_prompt(pipe: Any, prompts: list[str], asked: int | None = None) -> list[int] | None:
     """The longest prompt's tokens and the most that are read, if some are cut."""
     tokenizer = getattr(pipe, "tokenizer", None)
     room = getattr(tokenizer, "model_max_length", None)
     if "max_sequence_length" in parameters(pipe):  # it bounds the last and largest encoder
         names = (f"tokenizer{suffix}" for suffix in ("_3", "_2", ""))
         tokenizer = next(filter(None, (getattr(pipe, name, None) for name in names)), None)
-        room = parameters(pipe)["max_sequence_length"].default
+        room = asked or parameters(pipe)["max_sequence_length"].default
     if tokenizer is None or not isinstance(room, int):
         return None
     longest = max(len(tokenizer(prompt, verbose=False).input_ids) for prompt in prompts)
