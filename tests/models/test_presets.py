@@ -22,6 +22,7 @@ PUBLISHED = {
     ("sdxl_turbo", "unet"): 2_567_463_684,
     ("z_image_turbo", "transformer"): 6_154_908_736,
     ("z_image_turbo", "text_encoder"): 4_022_468_096,
+    ("z_image_turbo", "vae"): 83_819_683,
     ("flux2_klein", "transformer"): 3_875_544_576,
     ("flux2_klein", "text_encoder"): 4_022_468_096,
 }
