@@ -33,7 +33,12 @@ def main(words: Sequence[str]) -> int:
     sweeps = [Path(name) for name in dict.fromkeys(one.sweep for one in stored)]
     alone = len(sweeps) == 1 and (sweeps[0] / "sweep.json").exists()
     groups = gather(stored)
-    page = write_page(groups, args.out or (sweeps[0] if alone else OUTPUTS) / REPORT)
+    try:
+        page = write_page(groups, args.out or (sweeps[0] if alone else OUTPUTS) / REPORT)
+    except OSError as error:
+        raise OSError(
+            f"The report could not be written: {error.strerror}. Choose another folder with -o."
+        ) from error
     print(shown_path(page))
     if args.ort_csv:
         write_ort_csv(groups, args.ort_csv)

@@ -22,6 +22,7 @@ from tinydiffusion.sweep.folder import OUTPUTS, Sweep
 from tinydiffusion.sweep.reporting import sweep_name
 from tinydiffusion.sweep.runner import shown_path
 from tinydiffusion.sweep.tracking.store import Store, table_link
+from tinydiffusion.sweep.tracking.views import HAS_HEADLINES
 
 APP = "tinydiffusion"  # the entry point of sweep/tracking/server.py
 HOST = "127.0.0.1"
@@ -74,11 +75,18 @@ def _links(address: str, sweep: Sweep | None, own_pages: bool) -> str:
         return address
     ids = sweep.mlflow
     cells, sweeps = table_link(address, ids), table_link(address, ids, every_sweep=True)
-    if own_pages:
+    path = shown_path(sweep.path)
+    title = f"The cells of {sweep_name(sweep)} ({path}):"
+    if not HAS_HEADLINES.items() <= ids.items():
+        advice = f"For rounded columns that stay: tinydiffusion import {shlex.quote(str(path))}"
+        lines = [title, cells, advice]
+    elif own_pages:
         sweeps = f"{address}/sweeps/{ids['experiment_id']}"
-        cells = f"{sweeps}/{ids['run_id']}"
-    title = f"The cells of {sweep_name(sweep)} ({shown_path(sweep.path)}):"
-    return printable("\n".join([title, cells, "Every sweep:", sweeps]))
+        lines = [title, f"{sweeps}/{ids['run_id']}", "Every sweep:", sweeps]
+    else:
+        advice = "To keep the columns after a reload, press “Override saved view”."
+        lines = [title, cells, "Every sweep:", sweeps, advice]
+    return printable("\n".join(lines))
 
 
 def _free_port(asked: int | None) -> int:

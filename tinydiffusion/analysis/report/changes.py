@@ -58,8 +58,8 @@ def write_changes(
     """`outcome` is that of `comparison.compare` for the same cells."""
     workloads = _workloads(match(before, after), outcome["cells"])
     named = {
-        change.label if len(workloads) == 1 else f"{change.label} ({title})": change
-        for title, changes in workloads.items()
+        f"{change.label} at {brief}" if brief else change.label: change
+        for brief, changes in zip(_briefs(list(workloads)), workloads.values(), strict=True)
         for change in changes
     }
     per_workload = max(1, MAX_STRIPS // max(1, len(workloads)))
@@ -73,7 +73,10 @@ def write_changes(
         )
         for index, (title, changes) in enumerate(workloads.items())
     ]
-    a, b = (listed([*dict.fromkeys(sources.names[g.sweep] for g in s)]) for s in (before, after))
+    a, b = (
+        listed([*dict.fromkeys(f"“{sources.names[cell.sweep]}”" for cell in side)])
+        for side in (before, after)
+    )
     timed = {name: change for name, change in named.items() if change.total}
     worst = max(timed.values(), key=lambda change: change.total["change"], default=None)
     page = render(
@@ -109,6 +112,14 @@ def _workloads(
         changes = [one._replace(label=text) for one, text in zip(changes, labels, strict=True)]
         workloads[title] = sorted(changes, key=lambda one: -one.total.get("change", -1))
     return workloads
+
+
+def _briefs(titles: Sequence[str]) -> list[str]:
+    """Each title without the parts that all have, unless two would then be alike."""
+    parts = [title.split(", ") for title in titles]
+    shared = set.intersection(*map(set, parts))
+    briefs = [" ".join(part for part in own if part not in shared) for own in parts]
+    return briefs if len(set(briefs)) == len(briefs) else list(titles)
 
 
 def _with_finding(changes: Mapping[str, Change], finding: str) -> list[str]:
@@ -156,7 +167,7 @@ def _time(timed: Mapping[str, Change]) -> Point:
     ]
     name, largest = max(timed.items(), key=lambda item: abs(item[1].total["change"]))
     value = _change(largest.total)
-    detail = f"The largest change is {value.text} in {name} ({value.note})."
+    detail = f"The largest change is in {name}: {value.text} ({value.note})."
     if _with_finding(timed, "unresolved"):
         detail += " To be sure, run both with rounds=auto."
     return Point("Time", ", ".join(tally), detail)
@@ -168,7 +179,9 @@ def _images(changes: Mapping[str, Change]) -> Point:
     if not known:
         return Point("Image", "Never verified", "No image of B was compared.", "doubt")
     name = min(known, key=lambda one: known[one].psnr_db or 0)
-    detail = f"B's lowest is {words.quality_figures(known[name])}, in {name}."
+    detail = (
+        f"The furthest from its reference in B has {words.quality_figures(known[name])}: {name}."
+    )
     if len(known) < len(ran):
         detail += f" Not verified: {listed([one for one in ran if one not in known])}."
     if any(one.b.first.result.random_weights for one in ran.values()):

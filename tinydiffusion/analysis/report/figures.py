@@ -51,7 +51,7 @@ def time_plot(workload: Workload, winner: Group, suffix: str) -> Plot:
         rows.append(plots.Bar(label, _colour(cell), total, number(total), span, parts))
     caption = []
     if largest := largest_stage(winner):
-        caption.append(f"In {workload.name(winner)}, {largest[0]} takes {largest[1]:.0%} of it.")
+        caption.append(f"{largest[0]} is {largest[1]:.0%} of the time of {workload.name(winner)}.")
     if any(row.span for row in rows):
         caption.append("A line is the total's 95% interval.")
     if len(workload.cells) > MAX_BARS:
@@ -105,8 +105,8 @@ def quality_plot(
     else:
         drawing = plots.front(dots, f"PSNR, dB ({MAX_PSNR_DB:g} is identical)", MAX_PSNR_DB)
     caption = (
-        f"Against {next(iter(known.values())).against}. Up and left is better. No other cell beats "
-        "one on the line in both."
+        f"Against {next(iter(known.values())).against}. Up and left is better. No cell is both "
+        "faster and closer than one with a filled dot."
     )
     if winner in known:
         caption += " The star is the one to run."
@@ -160,6 +160,6 @@ def _memory(cell: Group, kind: str) -> tuple[float, tuple[float, float] | None] 
         return None
     middle = statistics.median(peaks)
     if len(peaks) > 1:
-        return middle, (min(peaks), max(peaks))
+        return middle, (min(peaks), max(peaks)) if min(peaks) < max(peaks) else None
     spread = cell.done[0].memory.get(kind, {}).get("later_std_mb")
     return middle, (max(0, middle - spread), middle + spread) if spread else None

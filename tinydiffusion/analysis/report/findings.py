@@ -34,14 +34,14 @@ def decide(workload: Workload, winner: Group | None = None) -> Verdict:
     cells = workload.cells
     rivals = [] if winner else list(filter(_keeps_the_image, cells))
     winner = winner or (rivals or cells)[0]
-    name = workload.name(winner)
-    if len(cells) == 1:
+    name, repeats = workload.labels[winner], workload.repeats(winner)
+    if len(cells) == 1 + len(repeats):
         headline = f"{name} takes {duration(winner.total_ms)}"
         points = [_time(winner), _image(winner)]
     else:
         usable = words.quality_words(winner)[1] != "bad"
         headline = f"Run {name}" if usable else f"{name} is the fastest, but changes the image"
-        others = [cell for cell in rivals or cells if cell is not winner]
+        others = [cell for cell in rivals or cells if cell not in (winner, *repeats)]
         points = [_speed(workload, winner), _certainty(workload, winner, others), _image(winner)]
     return Verdict(winner, headline, points, _remarks(workload, winner))
 
@@ -71,15 +71,16 @@ def _measured(cell: Group) -> str:
 
 
 def _time(cell: Group) -> Point:
-    detail = f"{_measured(cell)} No other cell ran this workload, so there is no speed-up."
+    detail = f"{_measured(cell)} Nothing else ran this workload, so there is no speed-up."
     return Point("Time", duration(cell.total_ms), detail)
 
 
 def _yardstick(workload: Workload, winner: Group) -> Group:
     """Its baseline or, if it is the baseline, the fastest of the rest."""
-    if winner.baseline and winner.baseline is not winner:
+    itself = [winner, *workload.repeats(winner)]
+    if winner.baseline and winner.baseline not in itself:
         return winner.baseline
-    return next(cell for cell in workload.cells if cell is not winner)
+    return next(cell for cell in workload.cells if cell not in itself)
 
 
 def _speed(workload: Workload, winner: Group) -> Point:
@@ -155,6 +156,9 @@ def _remarks(workload: Workload, winner: Group) -> list[str]:
             "its images are visibly different" if visible else "nothing shows that its images hold"
         )
         found.append(f"Faster, but {why}: {timed(fastest)}.")
+    if repeats := workload.repeats(winner):
+        others = [f"{duration(c.total_ms)} in “{workload.sweeps[c]}”" for c in repeats]
+        found.append(f"That time is from “{workload.sweeps[winner]}”. It took {listed(others)}.")
     lossless = [cell for cell in workload.cells if not cell.lossy and _keeps_the_image(cell)]
     if winner.lossy and lossless:
         found.append(f"The fastest with nothing lossy: {timed(lossless[0])}.")
@@ -170,7 +174,13 @@ def _remarks(workload: Workload, winner: Group) -> list[str]:
                 f"{workload.name(least)} takes {peaks[least]:,.0f} MB."
             )
     if workload.failed:
-        found.append(f"Did not run: {listed([workload.name(cell) for cell in workload.failed])}.")
+        # A cell that ran in another sweep needs its sweep's name.
+        ran = {workload.labels[cell] for cell in workload.cells}
+        names = (
+            workload.name(cell) if workload.labels[cell] in ran else workload.labels[cell]
+            for cell in workload.failed
+        )
+        found.append(f"Did not run: {listed(list(dict.fromkeys(names)))}.")
     return found
 
 

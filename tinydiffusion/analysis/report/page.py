@@ -183,9 +183,12 @@ def _notes(workload: Workload) -> list[str]:
     cells = workload.cells
     found = ["Times are medians for one generation."]
     baselines = dict.fromkeys(cell.baseline for cell in cells if cell.speed_up)
-    if names := [workload.name(cell) for cell in baselines if cell in workload.labels]:
-        each = ", each in its own sweep" if len(names) > 1 else ""
-        found.append(f"Speed-ups are of the total, against {words.listed(names)}{each}.")
+    if known := [cell for cell in baselines if cell in workload.labels]:
+        against = workload.name(known[0])
+        if len(known) > 1:
+            names = list(dict.fromkeys(workload.labels[cell] for cell in known))
+            against = f"each sweep's own baseline: {words.listed(names)}"
+        found.append(f"Speed-ups are of the total, against {against}.")
     if any(cell.speed_up and not cell.speed_up.one_round for cell in cells):
         found.append("Their ranges are 95% intervals.")
     if any(cell.quality for cell in cells):
@@ -223,7 +226,7 @@ def _subtitle(groups: Sequence[Group], sources: Sources) -> str:
     if missing := sum(not group.done for group in groups):
         parts[0] += f", of which {missing} did not run"
     if len(sources.names) > 1:
-        parts.append(words.listed(list(sources.names.values()), 8))
+        parts.append(words.listed([f"“{name}”" for name in sources.names.values()], 8))
     return " · ".join(parts) if groups else ""
 
 

@@ -106,6 +106,7 @@ def bars(rows: Sequence[Bar], unit: str) -> Drawing:
             axes.annotate(row.text, (end, y), (5, 0), textcoords="offset points", va="center")
         axes.set(xlim=(0, max(ends) * 1.22), xlabel=unit)
         axes.xaxis.set_major_formatter(_plain_numbers(max(ends)))
+        _drop_edge_ticks(axes, 0)
         if stages:
             keys = [Patch(color=STAGE_COLOURS[name], label=stage_name(name)) for name in stages]
             figure.legend(handles=keys, loc="upper left", ncols=4)
@@ -124,6 +125,7 @@ def changes(rows: Sequence[Bar], unit: str) -> Drawing:
         ends = [-5, 5, *(end for row in rows for end in (row.value, *(row.span or ())))]
         reach = max(ends) - min(ends)
         axes.set(xlim=(min(ends) - reach * 0.05, max(ends) + reach * 0.3), xlabel=unit)
+        _drop_edge_ticks(axes, 0.04)
         return _draw(figure)
 
 
@@ -207,6 +209,13 @@ def _rows(rows: Sequence[Bar], legend_lines: int = 0) -> tuple[Figure, Axes, lis
         axes.plot(0.012, top + 7, "o", color=row.colour, markersize=7, transform=left)
         axes.text(0.038, top + 1, label, va="top", transform=left)
     return figure, axes, places
+
+
+def _drop_edge_ticks(axes: Axes, left_share: float) -> None:
+    """The axis fills the figure, so a number at its very end would be cut in half."""
+    low, high = axes.get_xlim()
+    first, last = low + (high - low) * left_share, high - (high - low) * 0.09
+    axes.set_xticks([tick for tick in axes.get_xticks() if first <= tick <= last])
 
 
 def _spans(axes: Axes, rows: Sequence[Bar], places: Sequence[float]) -> None:

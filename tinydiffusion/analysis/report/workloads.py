@@ -26,8 +26,12 @@ class Workload:
         """For a sentence or a plot. It has the sweep's name only where the label is ambiguous."""
         label = self.labels[cell]
         if list(self.labels.values()).count(label) > 1:
-            return f"{label} in {self.sweeps[cell]}"
+            return f"{label} in “{self.sweeps[cell]}”"
         return label
+
+    def repeats(self, cell: Group) -> list[Group]:
+        """The same cell as other sweeps measured it."""
+        return [c for c in self.cells if c is not cell and self.labels[c] == self.labels[cell]]
 
     @property
     def where(self) -> str:

@@ -18,19 +18,25 @@ from tinydiffusion.sweep.tracking.views import runs_route, search_of, view
 __all__ = ["app"]
 
 _PAGE = """<!doctype html><title>MLflow</title><script>
-try { localStorage.setItem({{ key|tojson }}, JSON.stringify({{ state|tojson }})); }
-finally { location.replace({{ target|tojson }}); }
+try {
+  for (const [key, value] of Object.entries({{ stored|tojson }}))
+    localStorage.setItem(key, JSON.stringify(value));
+} finally { location.replace({{ target|tojson }}); }
 </script>"""
+_PREFERENCES = {
+    "mlflow.workflowType_v1": "machine_learning",  # or a cell's page leads back to GenAI's table
+    "mlflow.assistant.fab.autoOpenedOnFirstLoad_v1": True,  # or its panel covers the stages
+}
 
 
 def _open_table(experiment_id: int, run_id: str | None = None) -> str:
     if run_id is not None and not re.fullmatch(r"[0-9a-f]{32}", run_id):
         abort(404)
     state = view(run_id)
+    key = f'MLflowLocalStorage-1.1-ExperimentPage-["{experiment_id}"]-ReactComponentState'
     return render_template_string(
         _PAGE,
-        key=f'MLflowLocalStorage-1.1-ExperimentPage-["{experiment_id}"]-ReactComponentState',
-        state=state,
+        stored=_PREFERENCES | {key: state},
         target=f"{runs_route(str(experiment_id))}&{urlencode(search_of(state))}",
     )
 

@@ -70,7 +70,7 @@ def sweep_run_name(sweep: Sweep, first: Result | None) -> str:
     return f"{name} (random weights)" if first and first.random_weights else name
 
 
-def sweep_settings(results: Sequence[Result]) -> dict[str, str]:
+def sweep_settings(sweep: Sweep, results: Sequence[Result]) -> dict[str, str]:
     """Each key's values over the cells. The prefix keeps a search for cells from finding sweeps."""
     values: dict[str, dict[str, None]] = {}
     for result in results:
@@ -78,7 +78,8 @@ def sweep_settings(results: Sequence[Result]) -> dict[str, str]:
             if key != "round" and not (result.status != "ok" and value == "auto"):
                 values.setdefault(f"sweep.{key}", {})[str(value)] = None
     settings = {key: ",".join(some) for key, some in values.items()}
-    return settings | {"sweep.rounds": str(len({result.round for result in results}))}
+    rounds = len({result.round for result in results})
+    return settings | {"sweep": sweep_name(sweep), "sweep.rounds": str(rounds)}
 
 
 def sweep_findings(groups: Sequence[Group]) -> tuple[dict[str, float], dict[str, str]]:

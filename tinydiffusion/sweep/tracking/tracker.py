@@ -27,7 +27,7 @@ from tinydiffusion.sweep.process import LOG
 from tinydiffusion.sweep.reporting import REPORT
 from tinydiffusion.sweep.tracking import summary
 from tinydiffusion.sweep.tracking.store import Store, children, search
-from tinydiffusion.sweep.tracking.views import SWEEPS, view
+from tinydiffusion.sweep.tracking.views import HAS_HEADLINES, SWEEPS, TOTAL, view
 
 UNDELIVERED = ".undelivered"  # in a sweep's folder until its parent run is closed
 MAX_VALUE_LENGTH = 5_000  # MLflow cuts longer ones; result.json, an artifact, has them whole
@@ -68,6 +68,8 @@ class Tracker:
                 self._open(result)
             if earlier := self._earlier.pop(folder.name, None):
                 if earlier.data.tags.get("result_id") == result.id:
+                    if TOTAL not in earlier.data.metrics:
+                        self._log_headlines(earlier.info.run_id, result)
                     return
                 self.client.delete_run(earlier.info.run_id)  # a failure that has been run again
             self._log_child(label, folder, result)
@@ -128,7 +130,8 @@ class Tracker:
             name = summary.sweep_run_name(sweep, first)[:MAX_VALUE_LENGTH]
             run = self.client.create_run(experiment_id, min(filter(None, starts)), tags, name)
             run_id = run.info.run_id
-        sweep.mlflow = self.store.record | {"experiment_id": experiment_id, "run_id": run_id}
+        ids = {"experiment_id": experiment_id, "run_id": run_id}
+        sweep.mlflow = self.store.record | ids | HAS_HEADLINES
         sweep.save()
         for key, state in ((run_id, view(run_id)), (SWEEPS, view(None))):
             tag = f"mlflow.sharedViewState.{key}"
@@ -144,6 +147,12 @@ class Tracker:
         self.client.set_terminated(run_id, "KILLED")
         self.client.delete_run(run_id)
 
+    def _log_headlines(self, run_id: str, result: Result) -> None:
+        from mlflow.entities import Metric
+
+        now_ms, figures = int(time.time() * 1000), summary.headline_metrics(result)
+        self.client.log_batch(run_id, [Metric(k, v, now_ms, 0) for k, v in figures.items()])
+
     def _log_findings(self, run_id: str, status: str) -> None:
         """The sweep's settings and best times, so that two sweeps can be compared."""
         from mlflow.entities import Metric, Param, RunTag
@@ -155,7 +164,7 @@ class Tracker:
         values, tags = summary.sweep_findings(groups)
         # A parameter cannot be changed, so a sweep that may be resumed has none yet.
         results = [self._results[folder] for folder in folders]
-        settings = {} if status == "KILLED" else summary.sweep_settings(results)
+        settings = {} if status == "KILLED" else summary.sweep_settings(self.sweep, results)
         logged, now_ms = self.client.get_run(run_id).data.params, int(time.time() * 1000)
         self.client.log_batch(
             run_id,

@@ -15,6 +15,8 @@ HEADLINE_METRICS = {
     "6 PSNR dB": "psnr_db",
 }
 TOTAL = next(iter(HEADLINE_METRICS))
+# In a sweep's record of its store once its runs have those. The first release logged none.
+HAS_HEADLINES = {"columns": "rounded"}
 SWEEPS = "sweeps"  # the key of the shared view of all sweeps
 _SEARCH_KEYS = ("searchFilter", "orderByKey", "orderByAsc")
 
@@ -28,7 +30,8 @@ def view(sweep_run_id: str | None) -> dict[str, Any]:
     widths = {
         "attributes.`Run Name`": 230,
         "runDateAndNestInfo": 130,
-        **dict.fromkeys(metrics, 104),
+        **dict.fromkeys(metrics, 96),
+        metrics[0]: 108,  # with the arrow of the sort
         "duration": 80,
         "tags.`image`": 170,
         "attributes.`Description`": 700,
