@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from emulated import EmulatedArm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -15,6 +14,8 @@ from torch import nn
 from tinydiffusion.engines.fused.kernels import toolchain
 from tinydiffusion.engines.fused.kernels.native import Native
 from tinydiffusion.engines.fused.kernels.portable import Portable, to_pixels, to_planes
+
+from emulated import EmulatedArm
 
 # Each x86 path: the CPU flag that it needs, and the compiler's flags that choose it.
 X86 = {

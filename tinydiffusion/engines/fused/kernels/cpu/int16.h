@@ -18,22 +18,23 @@ constexpr idx SLICE = 640;  // channels. Shorter slices are more exact, and cost
 #if defined(__AVX512VNNI__) && LANES == 16
 #define INSTRUCTIONS "AVX-512 VNNI"
 INLINE words dot(words sum, words a, words b) {
-    return (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC's intrinsic copies `sum`
+    return sum;
 }
 #elif defined(__AVX512BW__) && LANES == 16
 #define INSTRUCTIONS "AVX-512"
 INLINE words dot(words sum, words a, words b) {
-    return sum + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+    return in_register(sum + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 }
 #elif (defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__))) && LANES == 8
 #define INSTRUCTIONS "AVX-VNNI"
 INLINE words dot(words sum, words a, words b) {
-    return (words)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+    return in_register((words)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)a, (__m256i)b));
 }
 #elif defined(__AVX2__) && LANES == 8
 #define INSTRUCTIONS "AVX2"
 INLINE words dot(words sum, words a, words b) {
-    return sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    return in_register(sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 #elif defined(__aarch64__) && LANES == 4
 #define INSTRUCTIONS "NEON"
@@ -144,24 +145,22 @@ INLINE Prefetch prefetch_during(const float* from, idx floats, idx rows, idx dep
     return Prefetch(from, floats, rows, depth * PREFETCHES_FOR_TWO_WORDS);
 }
 
-template <int R, class Row, class Finish, class... Ahead>
-INLINE void int16_tile(idx first, Row row_at, const float* b, idx depth, Finish finish,
-                       Ahead&... ahead) {
+template <int R, class... Ahead>
+INLINE void sum_tile(const float* const* rows, const float* b, idx depth, words (*to)[VECTORS],
+                     Ahead... ahead) {
     words sums[R][VECTORS];
     const float* a[R];
-    UNROLL for (int r = 0; r < R; ++r) {
-        a[r] = row_at(first + r);
-        UNROLL for (int v = 0; v < VECTORS; ++v) sums[r][v] = words{};
-    }
+    each<R>([&](auto r) INLINED { a[r] = rows[r]; });
+    each<R * VECTORS>([&](auto i) INLINED { sums[i / VECTORS][i % VECTORS] = words{}; });
     auto step = [&](idx k) INLINED {
         words column[VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; ++v)
+        each<VECTORS>([&](auto v) INLINED {
             column[v] = in_register((words)load(b + k * PANEL + v * LANES));
-        UNROLL for (int r = 0; r < R; ++r) {
+        });
+        each<R>([&](auto r) INLINED {
             const words x = splat_word(a[r] + k);
-            UNROLL for (int v = 0; v < VECTORS; ++v)
-                sums[r][v] = in_register(dot(sums[r][v], x, column[v]));
-        }
+            each<VECTORS>([&](auto v) INLINED { sums[r][v] = dot(sums[r][v], x, column[v]); });
+        });
     };
     idx k = 0;
     do {
@@ -170,7 +169,31 @@ INLINE void int16_tile(idx first, Row row_at, const float* b, idx depth, Finish 
         if (PREFETCHES_FOR_TWO_WORDS == 2) (ahead.step(), ...);
         step(k + 1);
     } while ((k += 2) < depth);
-    UNROLL for (int r = 0; r < R; ++r) finish(first + r, sums[r]);
+    each<R * VECTORS>([&](auto i) INLINED {
+        to[i / VECTORS][i % VECTORS] = sums[i / VECTORS][i % VECTORS];
+    });
+}
+
+// Inlined into a convolution, the loop shares its registers with the caller, and runs at half speed.
+template <int R, class... Ahead>
+__attribute__((noinline)) void sum_tile_apart(const float* const* rows, const float* b, idx depth,
+                                              words (*to)[VECTORS], Ahead... ahead) {
+    sum_tile<R>(rows, b, depth, to, ahead...);
+}
+
+template <int R, class Row, class Finish, class... Ahead>
+INLINE void int16_tile(idx first, Row row_at, const float* b, idx depth, Finish finish,
+                       Ahead&... ahead) {
+    words sums[R][VECTORS];
+    const float* rows[R];
+    each<R>([&](auto r) INLINED { rows[r] = row_at(first + r); });
+    if constexpr (sizeof...(Ahead) > 0) {
+        sum_tile_apart<R>(rows, b, depth, sums, ahead...);
+        ((ahead.at += ahead.stride * (depth / 2 * PREFETCHES_FOR_TWO_WORDS)), ...);
+    } else {
+        sum_tile<R>(rows, b, depth, sums);
+    }
+    each<R>([&](auto r) INLINED { finish(first + r, sums[r]); });
 }
 
 // Rows of `depth` words, an even number, times a panel. `row_at(row)` gives a row's words,

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -43,6 +44,17 @@ INLINE idx ceil_div(idx a, idx b) { return (a + b - 1) / b; }
 INLINE idx round_up(idx a, idx b) { return ceil_div(a, b) * b; }
 // The length of each part when `total` is cut into equal parts of at most `most`.
 INLINE idx even_part(idx total, idx most) { return ceil_div(total, ceil_div(total, most)); }
+
+template <class Body, int... I>
+INLINE void each(Body body, std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>{}), ...);
+}
+
+// A loop that is unrolled before the compiler decides which arrays can live in registers.
+template <int COUNT, class Body>
+INLINE void each(Body body) {
+    each(body, std::make_integer_sequence<int, COUNT>{});
+}
 
 INLINE vec splat(float x) { return x - vec{}; }
 
