@@ -44,8 +44,8 @@ def skip_without_runtime(cell):
             pytest.skip(f"engine={name} needs {OPTIONAL[name]}")
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

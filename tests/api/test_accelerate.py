@@ -10,12 +10,13 @@ import peft
 import psutil
 import pytest
 import torch
+import unlisted
 
 import tinydiffusion
 from tinydiffusion.models.architectures import TINY
 
 import miniatures
-import unlisted
+from helpers import OPTIONAL
 
 PROMPT = "a red circle on a blue background"
 
@@ -75,7 +76,9 @@ def test_every_argument_callback_and_scheduler_works_as_before(accelerate, monke
         torch.manual_seed(3)
         with torch.inference_mode():  # a build uses up none of the caller's random numbers
             images.append(draw(pipe, generator=None, height=32, width=48))
-        pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipe.scheduler.config)
+        pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(
+            pipe.scheduler.config
+        )
         return [*images, draw(pipe, height=32, width=48)]
 
     expected, pipe = calls(tiny()), tiny()
@@ -126,9 +129,10 @@ def test_a_lora_always_takes_effect(accelerate, lora, engine, offload):
     for number, (change, arguments) in enumerate(changes):
         change(plain)
         change(pipe)
-        expected = draw(plain, height=32, width=32, **arguments)
+        arguments |= {"height": 32, "width": 32, "num_inference_steps": 4}
+        expected = draw(plain, **arguments)
         assert not same(expected, previous), number
-        assert same(draw(pipe, height=32, width=32, **arguments), expected), number
+        assert same(draw(pipe, **arguments), expected), number
         previous = expected
 
 
@@ -161,11 +165,20 @@ def test_it_can_be_undone(accelerate, tmp_path):
 
 @pytest.mark.parametrize(
     "engine",
-    ["fused", *(pytest.param(e, marks=pytest.mark.slow) for e in ("torch", "ort", "openvino", "compile"))],
+    [
+        "fused",
+        *(
+            pytest.param(e, marks=pytest.mark.slow)
+            for e in ("torch", "diffusers", "ort", "openvino", "compile", "mixed")
+        ),
+    ],
 )
 def test_threads_get_the_pictures_of_serial_calls(accelerate, engine):
+    pytest.importorskip(OPTIONAL.get(engine, "torch"))
     pipe = accelerate(tiny(), engine=engine)
-    requests = [(f"a {colour} circle", side) for colour in ("red", "green") for side in (32, 64)] * 2
+    requests = [
+        (f"a {colour} circle", side) for colour in ("red", "green") for side in (32, 64)
+    ] * 2
 
     def answer(request):
         return draw(pipe, request[0], height=request[1], width=request[1])
@@ -179,13 +192,16 @@ def test_threads_get_the_pictures_of_serial_calls(accelerate, engine):
     assert torch.nn.Linear(1, 1).weight.device.type == "cpu"
 
 
-def test_a_file_says_how_to_run_and_the_call_what_to_draw(accelerate, tmp_path, builds, shelf):
+def test_a_file_says_how_to_run_and_the_call_what_to_draw(
+    accelerate, tmp_path, builds, shelf, caplog
+):
     file = tmp_path / "best.yaml"
     file.write_text("engine: torch\nweights: /gone\nprompts_file: gone.txt\nsteps: 50\n")
     folder, call = unlisted.saved(shelf, "lcm"), {"guidance_scale": 3.0}
     plain, pipe = (diffusers.DiffusionPipeline.from_pretrained(folder) for _ in range(2))
     assert same(draw(accelerate(pipe, file), **call), draw(plain, **call))
     assert "engine=torch" in builds()[0]
+    assert "measured with steps=50" in caplog.text
     file.write_text("engine: torch\ndeep_cache: 2\n")
     with pytest.raises(tinydiffusion.UsageError, match="deep_cache needs our own loop"):
         accelerate(pipe, file)

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import tinydiffusion
+from tinydiffusion.models.architectures import TINY
 from tinydiffusion.pipeline.images import starting_picture
 
 from helpers import TESTS
@@ -41,6 +43,7 @@ def test_the_examples_and_the_notebook_run(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *names, **options: bench.cache)
     monkeypatch.setenv("MPLBACKEND", "agg")
     (tmp_path / "best.yaml").write_text("engine: torch\nsteps: 4\n")
+    shutil.copytree(TINY, tmp_path / "my-model")
     notebook = json.loads((DOCS / "sweep_to_plot.ipynb").read_text())
     code = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
     names = {}
@@ -50,7 +53,11 @@ def test_the_examples_and_the_notebook_run(bench, tmp_path, monkeypatch):
     ]:
         exec(block, names)
     assert [result.status for result in names["results"]] == ["ok", "ok"]
-    assert {file.name for file in tmp_path.glob("*.png")} == {"stages.png", "circle.png"}
+    assert {file.name for file in tmp_path.glob("*.png")} == {
+        "stages.png",
+        "circle.png",
+        "mine.png",
+    }
 
 
 def test_a_list_of_prompts_sweeps_and_none_unsets(monkeypatch):

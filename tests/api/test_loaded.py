@@ -7,13 +7,13 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import unlisted
 
 import tinydiffusion
 from tinydiffusion.engines.eager import Eager
 from tinydiffusion.models.architectures import TINY
 from tinydiffusion.pipeline.images import starting_picture
 
-import unlisted
 from helpers import OPTIONAL
 
 PROMPTS = ["a red circle on a blue background", "a green square"]

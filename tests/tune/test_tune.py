@@ -147,6 +147,18 @@ def test_the_report_leads_with_the_confirmed_time(machine, capsys):
     assert "50.0 ms for 20 steps" in (sweep.path / "report/report.html").read_text("utf-8")
 
 
+def test_the_winner_is_logged_as_an_mlflow_model(machine, no_report, capsys, monkeypatch):
+    from mlflow.models import Model
+
+    assert main(["tune", *ONLY_STEPS, "steps=4"]) == 0
+    uri = capsys.readouterr().out.partition("Logged to MLflow as ")[2].split()[0]
+    defaults = {one.name: one.default for one in Model.load(uri).signature.params}
+    assert (defaults["num_inference_steps"], defaults["height"]) == (4, 64)
+    monkeypatch.delattr("mlflow.pyfunc.save_model")
+    assert main(["tune", *ONLY_STEPS, "-o", "kept.yaml"]) == 0 and Path("kept.yaml").exists()
+    assert "warning: no MLflow model was logged" in capsys.readouterr().out
+
+
 def test_the_winner_travels(machine, no_report, tmp_path, monkeypatch, capsys):
     Path("here/configs").mkdir(parents=True)
     monkeypatch.chdir("here")

@@ -43,13 +43,15 @@ def load(
 
     For a pipeline that keeps its own loop, it returns diffusers' own, accelerated.
     """
-    from tinydiffusion.api.loaded import load_cell
+    from tinydiffusion.api.guards import check_max_shapes
+    from tinydiffusion.api.loaded import load_model, open_cell
     from tinydiffusion.config.config_file import to_words
     from tinydiffusion.config.plan import planned
 
+    check_max_shapes(max_shapes)
     with planned([*([os.fspath(config)] if config else []), *to_words(settings)]) as plan:
         plan.refuse_hydra("load")
-    return load_cell(plan.cells[0], max_shapes)
+    return load_model(open_cell(plan.cells[0]), max_shapes)
 
 
 def accelerate(

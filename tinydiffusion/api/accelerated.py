@@ -16,7 +16,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from tinydiffusion.api.guards import LOCK, check_max_shapes
-from tinydiffusion.api.served import PRECISIONS, Served, Setting
+from tinydiffusion.api.served import PRECISIONS, Served, Setting, log
 from tinydiffusion.cell import DEFAULTS, Cell
 from tinydiffusion.config.config_file import read_config, to_words
 from tinydiffusion.config.settings import cache_folder
@@ -36,15 +36,15 @@ from tinydiffusion.pipeline.step_cache import first_block_cache
 
 # The keys that say how to run. All others describe a request, which is the call's to make.
 KEYS = ("engine", "provider", "precision", "threads", "memory", "verify", "cache_dir", "step_cache")
-_OWN_LOOP = {"deep_cache": "1", "guidance_until": "1", "accelerated": "False"}
 OWN_LOOP_KEYS = ("deep_cache", "guidance_until", "scheduler.accelerated")
+_SEARCHED = ("steps", "scheduler", "vae")  # `tune` may have chosen these for their speed
 
 
 def engine_words(config: str | os.PathLike[str] | None, settings: dict[str, Any]) -> list[str]:
     """The overrides that say how to run. The file's others record what was measured."""
 
     def is_taken(key: str) -> bool:
-        return key.lstrip("+").partition(".")[0] in KEYS or key in OWN_LOOP_KEYS
+        return key.lstrip("+").partition(".")[0] in KEYS or key in (*OWN_LOOP_KEYS, "--config-dir")
 
     for key in settings:
         if not is_taken(key):
@@ -53,6 +53,11 @@ def engine_words(config: str | os.PathLike[str] | None, settings: dict[str, Any]
                 f"takes {', '.join(KEYS)} and the engine's own keys."
             )
     stored = read_config(Path(config).expanduser()) if config else []
+    if left := [word for word in stored if word.partition("=")[0] in _SEARCHED]:
+        log.warning(
+            "%s was measured with %s. accelerate() leaves that to your pipeline and its call.",
+            *(config, " ".join(left)),
+        )
     if "engine" in settings:  # another engine has other keys
         stored = [word for word in stored if not word.startswith("engine.")]
     return [word for word in stored if is_taken(word.partition("=")[0])] + to_words(settings)
@@ -199,11 +204,13 @@ def _how(cell: Cell) -> list[Any]:
 def _resolve(pipe: Any, cell: Cell) -> Cell:
     """`auto` is where the pipeline is, and the precision that it has."""
     cls = engine_class(cell.engine_class)
-    for name, key in zip(_OWN_LOOP, OWN_LOOP_KEYS, strict=True):
+    for key in OWN_LOOP_KEYS:
+        name = key.rpartition(".")[2]
         if getattr(cell, name) != DEFAULTS[name]:
+            off = f"{key}=1" if name == key else f"**{{'{key}': False}}"
             raise UsageError(
                 f"{key} needs our own loop, and accelerate() keeps the pipeline's. Add "
-                f"**{{'{key}': {_OWN_LOOP[name]}}} to run without it, or use tinydiffusion.load()."
+                f"{off} to run without it, or use tinydiffusion.load()."
             )
     if cell.python or not issubclass(cls, StageEngine | Stock) or cell.precision == "int8":
         raise Unsupported(

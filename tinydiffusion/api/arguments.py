@@ -79,9 +79,9 @@ class Prompts:
             raise UsageError("The refiner encodes the prompt itself, so give prompt, not embeds.")
         pooled = sum(encoder.pooled_width for encoder in model.encoders.values())
         count, length = len(self.texts), model.text_length(model.chunk_counts[0])
-        shapes = dict.fromkeys(_EMBEDS[0], (count, length, model.text_width))
+        shapes = {name: [count, length, model.text_width] for name in _EMBEDS[0]}
         if pooled:
-            shapes |= dict.fromkeys(_EMBEDS[1], (count, pooled))
+            shapes |= {name: [count, pooled] for name in _EMBEDS[1]}
             for sequence, summary in zip(*_EMBEDS, strict=True):
                 if sequence in self.embeds and summary not in self.embeds:
                     raise UsageError(f"This model needs {summary} beside {sequence}.")
@@ -114,14 +114,14 @@ class Prompts:
         return Text(field(0), field(1) if pooled else None, model.chunk_counts[0])
 
 
-def number(name: str, value: Any, kind: type[int] | type[float]) -> Any:
+def number(name: str, value: Any, kind: type) -> Any:
     """numpy's numbers will do, and None stays."""
     if value is None:
         return None
     wanted = numbers.Integral if kind is int else numbers.Real
     if isinstance(value, bool) or not isinstance(value, wanted):
         raise UsageError(f"{name}={value!r} must be a {'whole ' if kind is int else ''}number.")
-    return kind(value)  # type: ignore[arg-type]
+    return kind(value)
 
 
 def generators(given: Any, count: int) -> Generators:

@@ -17,7 +17,7 @@ from torch import Tensor
 from tinydiffusion.api import arguments
 from tinydiffusion.api.accelerated import load_recorded
 from tinydiffusion.api.arguments import USE_ACCELERATE, Prompts, number
-from tinydiffusion.api.guards import LOCK, building, check_max_shapes, plain_modes
+from tinydiffusion.api.guards import LOCK, building, plain_modes
 from tinydiffusion.cell import Cell
 from tinydiffusion.config.settings import cache_folder, check_numbers
 from tinydiffusion.engines.base import Engine, engine_class
@@ -33,7 +33,7 @@ from tinydiffusion.models.accelerated import Accelerated
 from tinydiffusion.models.model import Model
 from tinydiffusion.pipeline import loop
 from tinydiffusion.pipeline.denoising import OnStep
-from tinydiffusion.pipeline.opening import open_model
+from tinydiffusion.pipeline.opening import AnyModel, open_model
 
 Callback = Callable[[Any, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 OUTPUT_TYPES = ("pil", "np", "pt")
@@ -58,26 +58,25 @@ class _Loaded(NamedTuple):
     pipeline: loop.Pipeline
 
 
-def load_cell(cell: Cell, max_shapes: int) -> Any:
-    check_max_shapes(max_shapes)
-    with LOCK:
-        model = _open(cell)
-        if isinstance(model, Model):
-            return LoadedPipeline(model, max_shapes)
-        with building("cpu"):
-            return load_recorded(model, max_shapes)
-
-
-def _open(cell: Cell) -> Any:
+def open_cell(cell: Cell) -> AnyModel:
     if cell.part != "pipeline" or cell.python:
         raise UsageError("load() runs whole pipelines in this process: no part or engine.python.")
     cell = engine_class(cell.engine_class).resolve(cell)
     check_capacity(replace(cell, verify=False))
-    start_torch(cell)
     if cell.weights == "random":
-        warnings.warn("The weights are random, so the images are noise.", stacklevel=4)
-    with building("cpu"):
-        return open_model(cell, Cache(cache_folder(cell.cache_dir), may_build=True))
+        warnings.warn("The weights are random, so the images are noise.", stacklevel=3)
+    with LOCK:
+        start_torch(cell)
+        with building("cpu"):
+            return open_model(cell, Cache(cache_folder(cell.cache_dir), may_build=True))
+
+
+def load_model(model: AnyModel, max_shapes: int) -> Any:
+    with LOCK:
+        if isinstance(model, Model):
+            return LoadedPipeline(model, max_shapes)
+        with building("cpu"):
+            return load_recorded(model, max_shapes)
 
 
 class LoadedPipeline:

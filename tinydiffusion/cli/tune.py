@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
+from tinydiffusion.api.mlflow_model import MAX_COPY_MB, log_model, save_model
 from tinydiffusion.cli.parser import Parser
-from tinydiffusion.errors import UsageError
+from tinydiffusion.errors import UsageError, first_line
+from tinydiffusion.files import scrub
 from tinydiffusion.result import VISIBLE_PERCEPTUAL
 from tinydiffusion.sweep.runner import plain_console, shown_path
 from tinydiffusion.tune.limits import BUDGET, MIN_PSNR_DB
@@ -47,6 +50,7 @@ def main(words: Sequence[str]) -> int:
     console.print(_introduction(request))
     outcome = tune(request, ["tune", *words], args.out, console, started)
     _print(outcome, console)
+    _log_winner(outcome, console)
     return 0 if outcome.config else 1
 
 
@@ -60,6 +64,22 @@ def _introduction(request: Request) -> str:
     prompts = "1 prompt" if count == 1 else f"each of {count} prompts"
     against = f"with {request.reference}" if request.reference else "with the same settings"
     return f"Limits: {request.limits}, on {prompts}, against stock fp32 {against}."
+
+
+def _log_winner(outcome: Outcome, console: Console) -> None:
+    """The config file is the record, so whatever goes wrong here is a warning."""
+    if not (outcome.config and outcome.winner and outcome.store):
+        return
+    folder, run_id = outcome.sweep.path / "model", outcome.sweep.mlflow.get("run_id")
+    try:
+        for key, path in save_model(outcome.config, outcome.winner.config, folder).items():
+            console.print(f"The MLflow model points to {key}={path}: it is over {MAX_COPY_MB} MB.")
+        where = shlex.quote(str(shown_path(folder)))
+        console.print(f"To serve it: mlflow models serve --env-manager local -m {where}")
+        if run_id:
+            console.print(f"Logged to MLflow as {log_model(folder, outcome.store, run_id)}")
+    except Exception as error:  # from MLflow, SQLAlchemy, the HTTP client or the disk
+        console.print(f"warning: no MLflow model was logged ({scrub(first_line(error))[:200]}).")
 
 
 def _print(outcome: Outcome, console: Console) -> None:

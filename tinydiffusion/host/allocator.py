@@ -29,3 +29,9 @@ def configure_allocator(cell: Cell) -> dict[str, Any]:
         "preloaded": [PurePath(library).name for library in preloaded],
         "environment": {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)},
     }
+
+
+def release_freed_memory() -> None:
+    """Gives the heap's free pages back to the system, which glibc alone does only at its top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

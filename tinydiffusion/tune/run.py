@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from tinydiffusion.engines.base import stage_engines
+from tinydiffusion.result import Result
 from tinydiffusion.sweep.folder import Sweep
 from tinydiffusion.sweep.runner import close_abandoned, keeping
 from tinydiffusion.sweep.tracking.store import Store
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     report: Path | None
     out_of_time: int  # trials that were left out
     out_of_memory: int
+    winner: Result | None
 
 
 def tune(
@@ -49,4 +51,6 @@ def tune(
         write_record(trials, winner, baseline, config)
     summary = summarise(trials, winner, baseline)
     left_out = trials.out_of_time, trials.out_of_memory
-    return Outcome(summary, config, sweep, store, ledger.report, *left_out)
+    return Outcome(
+        summary, config, sweep, store, ledger.report, *left_out, winner and winner.result
+    )

@@ -7,6 +7,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import unlisted
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache
 from PIL import Image
 
@@ -14,7 +15,6 @@ from tinydiffusion.measure import preparation
 from tinydiffusion.measure.fidelity import psnr_db
 from tinydiffusion.models.architectures import TINY
 
-import unlisted
 from helpers import edit_json
 
 PROMPT = "a red circle"

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from tinydiffusion.errors import Unsupported
 from tinydiffusion.files import digest
+from tinydiffusion.host.allocator import release_freed_memory
 from tinydiffusion.host.cache import Cache
 from tinydiffusion.pipeline.recorded.calls import float_type
 from tinydiffusion.pipeline.recorded.networks import METHODS
 
-SAMPLES = 16
+PLACES, RUN = 5, 4  # a weight's samples. Each place reads pages of an offloaded one back in
 LARGE = 4096  # elements. Smaller weights are not worth offloading
 _PLAIN = (bool, int, float, str, type(None))
 _OFFLOADED = "weights.safetensors"
@@ -50,9 +51,10 @@ def tensor_state(network: nn.Module) -> list[Any]:
     state: list[Any] = [(t.data_ptr(), t.dtype, t.is_inference() or t._version) for t in tensors]
     samples: dict[torch.device, list[Tensor]] = {}
     for weight in network.parameters():
-        count = min(SAMPLES, weight.numel())
-        step = max(weight.numel() - 1, 0) // max(count - 1, 1)
-        samples.setdefault(weight.device, []).append(weight.data.as_strided((count,), (step,)))
+        run = min(RUN, weight.numel())
+        step = (weight.numel() - run) // (PLACES - 1)
+        sample = weight.data.as_strided((PLACES, run), (step, 1))
+        samples.setdefault(weight.device, []).append(sample.flatten())
     return state + [torch.cat(some).double().cpu().numpy().tobytes() for some in samples.values()]
 
 
@@ -138,6 +140,7 @@ def offload(network: nn.Module, cache: Cache, name: str, fingerprint: str) -> No
     entry = cache.get("weights", f"offloaded_{name}", {"weights": fingerprint}, write)
     for key, tensor in load_file(entry.path / _OFFLOADED).items():
         large[key].data = tensor
+    release_freed_memory()
 
 
 def bring_back(network: nn.Module) -> None:

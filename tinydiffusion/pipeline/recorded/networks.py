@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 Handler = Callable[[Entry, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
-def networks_of(pipe: Any) -> dict[str, nn.Module]:
+def networks_of(pipe: Any) -> dict[str, Any]:
     """A network that has two names is listed under the first."""
     found: dict[str, nn.Module] = {}
     for name in pipe.config:
