@@ -10,7 +10,7 @@ from hydra import compose, initialize_config_dir
 from tinydiffusion.cli.main import main
 from tinydiffusion.config.composer import Composer
 from tinydiffusion.config.plan import planned
-from tinydiffusion.errors import UsageError
+from tinydiffusion.errors import InputWarning, UsageError
 
 from helpers import cells
 
@@ -122,6 +122,8 @@ def test_a_place_may_come_from_the_environment(monkeypatch, tmp_path):
         ("--config-name=bare", "defaults: [config, _self_]"),
         ("--config-name=absent", "--config-dir"),
         ("--resolve", "--cfg"),
+        ("name=latest", "another name"),
+        ("lora_scale=nan", "value is -10"),
         ("~engine", "Every cell"),
         ("-m seed=range(1,2,0)", "step of 0"),
         ("-m guidance=range(1.5,2,0)", "step of 0"),
@@ -137,6 +139,20 @@ def test_refusals(mine, command, advice, capsys):
     assert main([mine, *command.split()]) == 2
     assert advice in capsys.readouterr().err
     assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["lora_scale=0.5", "control_scale=2", "refiner_strength=0.5", "verify_prompts=2 verify=false"],
+)
+def test_a_key_that_adjusts_nothing_gives_a_warning(words):
+    with pytest.warns(InputWarning, match=f"{words.partition('=')[0]} has no effect"):
+        cells(*words.split())
+
+
+@pytest.mark.filterwarnings("error::tinydiffusion.errors.InputWarning")
+def test_it_is_enough_that_one_cell_uses_the_key():
+    assert len(cells("model=sd15", "controlnet=null,scribble", "control_scale=2")) == 2
 
 
 def test_points_that_share_their_groups_are_composed_once(mine, monkeypatch):

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from tinydiffusion.analysis.labels import folder_name, label_cells
+from tinydiffusion.analysis.table import printable
 from tinydiffusion.cell import Cell
 from tinydiffusion.cli.parser import Parser
 from tinydiffusion.config.plan import planned
@@ -47,7 +48,7 @@ def main(words: Sequence[str]) -> int:
     succeeded = []
     for index, (cell, label) in enumerate(zip(cells, label_cells(cells), strict=True)):
         target = out / folder_name(index, label) if len(cells) > 1 else out
-        succeeded.append(_export(cell, label, target))
+        succeeded.append(_export(cell, printable(label), target))
     return 0 if all(succeeded) else 1
 
 

@@ -15,7 +15,7 @@ from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from tinydiffusion.cell import Cell
+from tinydiffusion.cell import DEFAULTS, Cell
 from tinydiffusion.config import hydra_settings
 from tinydiffusion.config.composer import FLAGS, Composer, Point, hydra_state
 from tinydiffusion.config.config_file import with_configs
@@ -33,12 +33,19 @@ from tinydiffusion.config.overrides import (
 )
 from tinydiffusion.config.rounds import budget_seconds, planned_rounds
 from tinydiffusion.config.settings import Settings, to_cell
-from tinydiffusion.errors import Unsupported, UsageError, unknown
+from tinydiffusion.errors import Unsupported, UsageError, unknown, warn
 from tinydiffusion.models.families import NotReproducible, check_request, known_index
 
 GROUPS = ("model", "engine", "provider", "resolution", "scheduler", "experiment")
 PROGRESS_S = 2
 _WHOLE_SWEEP = ("tracking", "rounds", "budget", "alternate", "name")
+# Each key on the left only adjusts the one on the right.
+_ADJUSTS = {
+    "control_scale": "controlnet",
+    "lora_scale": "lora",
+    "refiner_strength": "refiner",
+    "verify_prompts": "verify",
+}
 Axes = dict[str, Axis]
 
 
@@ -128,6 +135,8 @@ def _plan(composer: Composer, typed: list[str], multirun: bool) -> Plan:
     _check_sweep(axes, multirun, sweeper)
 
     first = composer.settings(first_point(axes))
+    if first.name in ("latest", "previous", "all"):
+        raise UsageError(f"To subcommands, '{first.name}' means other sweeps. Choose another name.")
     rounds = planned_rounds(first.rounds)
     budget_seconds(first.rounds, first.budget)
     if sweeper:
@@ -144,6 +153,7 @@ def _plan(composer: Composer, typed: list[str], multirun: bool) -> Plan:
         grid.append(to_cell(settings[-1]))
     if not sweeper:
         _refuse_if_none_can_run(grid)
+        _warn_of_idle_keys(grid)
     cells = [replace(cell, round=number) for number in range(rounds) for cell in grid]
     folder = None if master is None else _folder(composer, axes, multirun)
     return Plan(settings, cells, axes, composer, presets, master, folder)
@@ -237,6 +247,16 @@ def _folder(composer: Composer, axes: Axes, multirun: bool) -> Path | None:
         if isinstance(value, Text):
             OmegaConf.update(config, value.key, value.value and literal(value.value))
     return hydra_settings.chosen_folder(config, multirun)
+
+
+def _warn_of_idle_keys(grid: Sequence[Cell]) -> None:
+    listed = all(cell.weights in ("random", "pretrained") for cell in grid)
+    for key, needed in _ADJUSTS.items():
+        if needed == "controlnet" and not listed:  # the user's pipeline may have its own
+            continue
+        is_set = any(getattr(cell, key) != DEFAULTS[key] for cell in grid)
+        if is_set and not any(getattr(cell, needed) for cell in grid):
+            warn(f"{key} has no effect while {needed} is off. Set {needed}, or leave {key} out.")
 
 
 def _refuse_if_none_can_run(grid: Sequence[Cell]) -> None:

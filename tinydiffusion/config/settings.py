@@ -178,7 +178,7 @@ def check_numbers(cell: Cell) -> None:
     for name, (low, high) in limits.items():
         value = getattr(cell, name)
         if value is not None and not low <= value <= high:
-            nearest = min(max(value, low), high)
+            nearest = high if value > high else low
             raise UsageError(
                 f"{name}={value} is outside {low} to {high}. The nearest valid value is {nearest}."
             )
