@@ -32,7 +32,8 @@ def describe_compute(
     # Some runtimes take their tensors on the host and compute where torch cannot follow.
     visible = device != "cpu" or cell.provider == "cpu"
     window_ms = min(MAX_WINDOW_MS, medians_ms["total"] / 10)
-    cache = Cache(model.cache.root, may_build=True)  # the last reading has been taken
+    # The last reading has been taken, so this process may build.
+    cache = Cache(model.cache.root, may_build=True, user=model.cache.user)
     limit = machine_limit(device, cell.precision, window_ms, cache) if visible else None
 
     counted = _executed_gflop(engine.runtime)

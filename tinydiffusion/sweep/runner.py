@@ -125,7 +125,9 @@ def run_sweep(
     close_abandoned(store, console, but=sweep)
     with keeping(sweep, store, console) as ledger:
         some = f"{len(ledger.missing)} of " if ledger.results else ""
-        if count := len(sweep.cells):
+        if ledger.results and not ledger.missing:
+            console.print(f"Every cell in {shown} has its result.")
+        elif count := len(sweep.cells):
             console.print(f"{some}{count} cell{'s' if count > 1 else ''} in {shown}")
         if notice := cost_notice(Cell.load(folder) for folder in ledger.missing):
             console.print(notice)
