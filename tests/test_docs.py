@@ -103,7 +103,8 @@ def test_the_configuration_page_has_every_key_with_its_default():
 def test_each_link_leads_somewhere(page):
     folder = TESTS.parent if page == "README.md" else TESTS.parent / "docs"
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert (file := folder / (target or page)).exists()
+        file = folder / (target or page)
+        assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
