@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-INTERVAL_S = 0.1
+INTERVAL_S = 0.02
 
 
 def main() -> int:

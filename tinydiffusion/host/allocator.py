@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import platform
+import sys
 from pathlib import PurePath
 from typing import Any
 
@@ -35,3 +37,12 @@ def release_freed_memory() -> None:
     """Gives the heap's free pages back to the system, which glibc alone does only at its top."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def discard_pages(address: int, length: int) -> None:
+    """Gives the system the whole pages of a part of a buffer that will not be read again."""
+    lead = -address % mmap.PAGESIZE
+    whole = (length - lead) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform != "win32" and whole > 0:
+        start, size = ctypes.c_void_p(address + lead), ctypes.c_size_t(whole)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
+from diffusers.models.resnet import ResnetBlock2D
 from safetensors.torch import load, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -94,6 +95,13 @@ def test_other_designs_at_an_odd_size(bench, tiny_copy, design):
         "engine=fused", f"weights={tiny_copy}", "height=72", "width=40", "batch_size=2"
     )
     assert max(result.fidelity["relative_error"].values()) < 1e-4
+
+
+def test_every_residual_block_of_sd_is_replaced(bench):
+    for stage in bench.model().stages.values():
+        module = stage.load()
+        fuse(module, Portable())
+        assert not any(isinstance(block, ResnetBlock2D) for block in module.modules()), stage.name
 
 
 @torch.no_grad()

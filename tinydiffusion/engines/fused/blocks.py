@@ -8,8 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tinydiffusion.engines.fused.kernels.portable import Layer, Portable, to_pixels, to_planes
+from tinydiffusion.engines.fused.kernels.portable import (
+    BAND_BYTES,
+    Affine,
+    Layer,
+    Portable,
+    to_pixels,
+    to_planes,
+)
 from tinydiffusion.errors import Unsupported
+from tinydiffusion.host.allocator import discard_pages
 
 
 class Convolution(nn.Module):
@@ -41,19 +49,41 @@ class Resnet(nn.Module):
         self.norm2, self.conv2 = stock.norm2, kernels.layer(stock.conv2)
         self.time = stock.time_emb_proj and kernels.layer(stock.time_emb_proj)
         self.shortcut = stock.conv_shortcut and kernels.layer(stock.conv_shortcut)
-        self.owns_input = owns_input
+        self.kernels, self.owns_input = kernels, owns_input
         self.twins = False
 
     def forward(self, x: Tensor, temb: Any = None) -> Tensor:
         x = to_pixels(x[: len(x) // 2] if self.twins else x)
         time = self.time and self.time(F.silu(temb[: len(x)]))
-        hidden = self.conv1(x, self.norm1, silu=True, add=time)
-        residual = self.shortcut(x) if self.shortcut else x
-        if self.owns_input and self.shortcut:
+        spent = self.owns_input and self.shortcut is not None
+        if spent and self.kernels.banded and time is None and x.nbytes > 8 * BAND_BYTES:
+            hidden, residual = self._consume(x, self.shortcut)
+        else:
+            hidden = self.conv1(x, self.norm1, silu=True, add=time)
+            residual = self.shortcut(x) if self.shortcut else x
+        if spent:
             _release(x)
         overwrite = self.owns_input or self.shortcut is not None
         x = self.conv2(hidden, self.norm2, silu=True, residual=residual, overwrite=overwrite)
         return to_planes(torch.cat([x, x]) if self.twins else x)
+
+    def _consume(self, x: Tensor, shortcut: Layer) -> tuple[Tensor, Tensor]:
+        """The first convolution and the shortcut, which grow as the input's pages are given back.
+
+        Whole, the three would be a decoder's peak. Each band has its halo, so this is exact.
+        """
+        scale, shift = self.kernels.affine(x, self.norm1)
+        hidden, residual = (x.new_empty(*x.shape[:3], shortcut.out_features) for _ in range(2))
+        step = max(1, 2 * BAND_BYTES // x[0, 0].nbytes)
+        for i, image in enumerate(x.split(1)):
+            affine = Affine(scale[i : i + 1], shift[i : i + 1])
+            for top in range(0, x.shape[1], step):
+                start, bottom = max(top - 1, 0), top + step
+                band = self.conv1(image[:, start : bottom + 1], affine, silu=True)
+                hidden[i, top:bottom] = band[0, top - start : bottom - start]
+                residual[i, top:bottom] = shortcut(image[:, top:bottom])[0]
+                discard_pages(image.data_ptr(), image[:, : bottom - 1].nbytes)
+        return hidden, residual
 
 
 class SelfAttention(nn.Module):

@@ -17,7 +17,7 @@ from tinydiffusion.models.stage import Stage
 if TYPE_CHECKING:
     from tinydiffusion.engines.fused.kernels.native import Native
 
-REVISION = 3  # raise it whenever the blocks change which layers there are
+REVISION = 4  # raise it whenever the blocks change which layers there are
 
 
 class CpuStages:

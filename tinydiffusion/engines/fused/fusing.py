@@ -129,7 +129,9 @@ def _is_plain_resnet(block: Any) -> bool:
     return (
         type(block) is ResnetBlock2D
         and isinstance(block.nonlinearity, nn.SiLU)
-        and (block.time_embedding_norm, block.output_scale_factor) == ("default", 1)
+        and block.output_scale_factor == 1
+        # A decoder's blocks say "group", and have no time embedding.
+        and (block.time_embedding_norm == "default" or block.time_emb_proj is None)
         and not (block.up or block.down or block.skip_time_act)
         and _has_plain_layers(block)
     )

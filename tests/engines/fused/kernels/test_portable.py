@@ -1,7 +1,11 @@
+import sys
+
 import pytest
 import torch
+from diffusers.models.resnet import ResnetBlock2D
 from torch import nn
 
+from tinydiffusion.engines.fused import blocks
 from tinydiffusion.engines.fused.kernels import portable
 
 
@@ -13,3 +17,17 @@ def test_bands_give_what_the_whole_image_gives(monkeypatch, size):
     arguments = (x, norm, True, size, torch.randn(2, 6), torch.randn(2, *(size or (13, 11)), 6))
     whole, banded = (portable.Portable(b).layer(layer)(*arguments) for b in (False, True))
     torch.testing.assert_close(banded, whole)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@torch.no_grad()
+def test_a_block_that_gives_its_input_back_in_bands_is_exact(monkeypatch, rows):
+    x = portable.to_planes(torch.randn(2, 33, 40, 64))
+    monkeypatch.setattr(blocks, "BAND_BYTES", rows * 40 * 64 * 2)
+    monkeypatch.setattr(blocks, "_release", lambda x: None)
+    stock = ResnetBlock2D(in_channels=64, out_channels=32, temb_channels=None)
+    expected = stock(x, None)
+    ours = blocks.Resnet(portable.Portable(banded=True), stock, owns_input=True)
+    torch.testing.assert_close(ours(x), expected, atol=1e-4, rtol=0)
+    if sys.platform == "linux":
+        assert not x[:, :, 1:-2].any()  # those pages are gone

@@ -71,7 +71,7 @@ class Layer(nn.Module):
     def forward(
         self,
         x: Tensor,
-        norm: Norm | None = None,
+        norm: Norm | Affine | None = None,
         silu: bool = False,
         size: Size | None = None,
         add: Tensor | None = None,
@@ -85,6 +85,8 @@ class Layer(nn.Module):
         weight = self.joined() if self.kept is None else self.kept
         if isinstance(norm, nn.LayerNorm):
             x, norm = norm(x), None
+        elif isinstance(norm, Affine):
+            x, norm = _apply(norm, x, silu), None
         large = x.nbytes > BAND_BYTES and (self.kernel, self.stride, self.padding) == (3, 1, 1)
         if self.kernels.banded and large:
             y = self._in_bands(x, weight, norm, silu, size, residual, overwrite)
@@ -127,10 +129,9 @@ class Layer(nn.Module):
             bottom = min(top + step, height)
             band = x[:, rows[max(top - 1, 0) : bottom + 1]]
             if affine:
-                band = torch.addcmul(affine.shift[:, None, None], band, affine.scale[:, None, None])
-                band = F.silu(band, inplace=True) if silu else band
+                band = _apply(affine, band, silu)
             band = band[:, :, columns] if size else band
-            band = F.pad(band.to(x.dtype), (0, 0, 1, 1, int(top == 0), int(bottom == height)))
+            band = F.pad(band, (0, 0, 1, 1, int(top == 0), int(bottom == height)))
             y[:, top:bottom] += to_pixels(F.conv2d(to_planes(band), weight, self.bias))
         return y
 
@@ -175,6 +176,11 @@ def evenly_spaced(tokens: Tensor) -> Tensor:
     """With one distance between all tokens. A slice of a wider tensor's channels has that."""
     even = tokens.stride(2) == 1 and tokens.stride(0) == tokens.shape[1] * tokens.stride(1)
     return tokens if even else tokens.clone(memory_format=torch.contiguous_format)
+
+
+def _apply(affine: Affine, x: Tensor, silu: bool) -> Tensor:
+    y = torch.addcmul(affine.shift[:, None, None], x, affine.scale[:, None, None])
+    return (F.silu(y, inplace=True) if silu else y).to(x.dtype)
 
 
 def _scale_and_shift(
