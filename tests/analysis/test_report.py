@@ -84,6 +84,13 @@ def test_the_facts_are_those_of_the_cell_that_is_named():
     assert "`" not in page.text and page.select_one(".warnings code").text == "threads=1"
 
 
+def test_a_slow_setting_of_the_baseline_does_not_pass_for_its_best(no_plots):
+    grid = cells("engine=diffusers,fused", "threads=1,2")
+    made_up.sweep(grid, lambda c: (400 if c.engine == "diffusers" else 100) / c.threads, noise=0)
+    text = report().text.replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "4.00x as fast as the baseline's engine at its best: diffusers threads=2" in text
+
+
 def test_one_cell_in_two_sweeps_is_not_its_own_rival(no_plots):
     for name, ms in (("old", 100), ("new", 150)):
         made_up.sweep(cells("engine=torch"), lambda cell, ms=ms: ms, name=name, noise=0)

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from tinydiffusion.analysis.external import read_external
+from tinydiffusion.analysis.groups import gather
 from tinydiffusion.cli.main import main
 from tinydiffusion.errors import UsageError
 from tinydiffusion.files import anonymous
+from tinydiffusion.sweep.finding import find_results
 
 import made_up
 from helpers import TESTS, cells, edit_json
@@ -82,7 +84,8 @@ def test_other_machines_come_in_once_and_make_a_table(bench, capsys):
     made_up.sweep(grid, lambda cell: 100)
     for _ in range(2):
         assert main(["import", "board", "outputs", str(SAMPLES[1])]) == 0
-    assert capsys.readouterr().out.count("0 new, 2 there already, 0 logged") >= 3
+    printed = capsys.readouterr().out
+    assert printed.count("0 new, 2 there already, 0 logged") >= 3 and " 1 there" not in printed
     _, parents, children = bench.mlflow()
     assert (len(parents), len(children), len(bench.results())) == (3, 6, 6)
     assert sum("external" in run.data.tags for run in children) == 2
@@ -129,3 +132,17 @@ def test_no_user_host_or_token(monkeypatch):
     monkeypatch.setattr("tinydiffusion.files._private_names", lambda: names)
     text = f"/mnt/build-07/ann/annex ann hf_{'x' * 30}"
     assert anonymous(text) == "/mnt/HOST/USER/annex ann hf_..."
+
+
+@pytest.mark.parametrize("directory", ["first", "second"])
+def test_different_rows_stay_different_cells(directory):
+    header = "model_name,directory,engine,provider,height,width,steps,batch_size,median_latency"
+    rows = [
+        f"sd,{name},onnxruntime,CUDA,512,512,50,1,{s}"
+        for name, s in (("first", 1.2), (directory, 2.4))
+    ]
+    Path("ort.csv").write_text("\n".join([header, *rows]))
+    assert main(["import", "ort.csv", "--no-tracking"]) == 0
+    groups = gather(find_results("all", None))
+    assert [group.total_ms for group in groups] == [1200, 2400]
+    assert ("directory=second" in groups[1].label) == (directory == "second")

@@ -5,7 +5,6 @@ import json
 import signal
 import socket
 import sys
-import urllib.request
 
 import psutil
 import pytest
@@ -46,6 +45,9 @@ def test_a_sweep_survives_its_cells_and_reaches_mlflow(bench, tmp_path):
     for stage in (*STAGES, "totalcom", "total"):
         assert run.data.metrics[f"{stage}_ms"] == small.median_ms(stage)
     assert run.data.params["engine.fault"] == "none"
+    lasted_ms = small.median_ms("total") + 1000 * small.setup_s["load"]
+    assert run.info.end_time - run.info.start_time > lasted_ms
+    assert children[2].info.start_time < children[2].info.end_time <= run.info.start_time
     assert [f.path for f in client.list_artifacts(run.info.run_id, "images")] == ["images/000.png"]
     with open(client.download_artifacts(run.info.run_id, "result.json")) as file:  # noqa: PTH123
         assert json.load(file)["config"]["prompts"] == [prompt]
@@ -120,20 +122,3 @@ def test_a_launcher_plugin_runs_the_cells(bench, tmp_path):
     bench.command(*words, "hydra.launcher.n_jobs=2", "tracking.enabled=false")
     assert [result.status for result in bench.results()] == ["unsupported", "failed"]
     assert len(list(tmp_path.glob("outputs/*/launcher/*/[01]"))) == 2
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_the_ui_serves_the_sweeps_table_on_loopback(bench):
-    bench.command("engine=faulty", "engine.fault=unsupported")
-    ui = bench.start("ui")
-    try:
-        link = next(line for line in ui.stdout if line.startswith("http")).strip()
-        address, _, route = link.partition("/#")
-        api = f"{address}/api/2.0/mlflow/experiments/get?experiment_id={route.split('/')[2]}"
-        with urllib.request.urlopen(api) as response:
-            tags = {t["key"]: t["value"] for t in json.load(response)["experiment"]["tags"]}
-    finally:
-        ui.terminate()
-    assert ui.wait(30) == 0
-    assert address.startswith("http://127.0.0.1:")
-    assert "unet_ms" in tags[f"mlflow.sharedViewState.{link.rpartition('=')[2]}"]

@@ -19,6 +19,7 @@ from tinydiffusion.result import STAGES, Result
 from tinydiffusion.textfiles import decimal_mark, find_sheet, read_text, to_number
 
 MAX_FILE_MB = 1
+UNNAMED = "unnamed"  # the model, where a layout has none
 ORT_COLUMNS = (
     *("model_name", "directory", "engine", "version", "provider", "disable_safety_checker"),
     *("height", "width", "steps", "batch_size", "batch_count", "num_prompts", "average_latency"),
@@ -82,7 +83,7 @@ def read_external(path: Path, label: str | None) -> list[Result]:
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise UsageError(f"Cannot import {path}: {reason}.") from error
-    usual = {"model": "unnamed", "weights": "", "prompts": [], "options": {}}
+    usual = {"model": UNNAMED, "weights": "", "prompts": [], "options": {}}
     configs = _told_apart([usual | fields.pop("config") for fields in found], records)
     return [
         Result(

@@ -16,6 +16,7 @@ from tinydiffusion.files import digest, read_json, write_json
 from tinydiffusion.result import REFERENCE, Result
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
 from tinydiffusion.sweep.reporting import SEARCH
+from tinydiffusion.sweep.tracking.store import ARTIFACTS
 
 MAX_RESULTS = 10_000
 _DEPTHS = ("", "[!.]*/", "[!.]*/[!.]*/", "[!.]*/[!.]*/[!.]*/")  # a cell, a sweep, outputs, above it
@@ -85,7 +86,8 @@ def _read_folders(root: Path) -> list[Batch]:
     by_sweep = defaultdict(list)
     for depth in _DEPTHS:
         for file in root.glob(f"{depth}result.json"):
-            by_sweep[file.parent.parent].append(file.parent)
+            if ARTIFACTS not in file.relative_to(root).parts:  # MLflow's copies
+                by_sweep[file.parent.parent].append(file.parent)
     if not by_sweep:
         raise UsageError(
             f"{root} holds no result.json. Give a cell's, a sweep's or an outputs folder."

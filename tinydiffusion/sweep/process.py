@@ -23,6 +23,7 @@ from tinydiffusion.host.machine import describe_machine
 from tinydiffusion.measure import alternation, progress
 from tinydiffusion.measure.spawn import explain_exit, from_outside, kill_tree, worker_command
 from tinydiffusion.result import Result
+from tinydiffusion.result import now as timestamp
 
 LOG = "log.txt"
 POLL_S = 1.0
@@ -33,6 +34,7 @@ OnProgress = Callable[[str, float | None], None]
 class Ending(NamedTuple):
     cause: str
     transient: bool = False  # nothing about the cell itself was wrong
+    started_at: str | None = None  # of its worker, if it had one
 
 
 def _unwatched(phase: str, left_s: float | None) -> None:
@@ -67,7 +69,7 @@ def record_failure(folder: Path, ending: Ending) -> Result:
     """On a full disk the result may live only in this command's output."""
     cell = Cell.load(folder)
     machine = describe_machine(cell.label, libraries=engine_libraries(cell))
-    known = {"machine": machine, "transient": ending.transient}
+    known = {"machine": machine, "transient": ending.transient, "started_at": ending.started_at}
     result = Result.without_timings(cell, "failed", ending.cause, **known)
     shutil.rmtree(folder / "images", ignore_errors=True)
     with suppress(OSError):
@@ -97,6 +99,7 @@ class Worker:
     ) -> None:
         cell = Cell.load(folder)
         self.folder, self.timeout = folder, cell.timeout
+        self._started_at = timestamp()
         self._phase, self._spent_s, self._cpu_s = "starting", 0.0, 0.0
         self._pauses: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._linked = bool(neighbours)
@@ -137,6 +140,10 @@ class Worker:
 
     def wait(self, on_progress: OnProgress = _unwatched, counts: bool = True) -> Ending | None:
         """Until it ends, or pauses (None). `counts` is whether this time is held to `timeout`."""
+        ending = self._watch(on_progress, counts)
+        return ending._replace(started_at=self._started_at) if ending else None
+
+    def _watch(self, on_progress: OnProgress, counts: bool) -> Ending | None:
         looked = last_poll = time.monotonic()
         while True:
             paused = self._sleep()

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from tinydiffusion.analysis.groups import Group, pareto_front
 from tinydiffusion.analysis.intervals import interval
-from tinydiffusion.analysis.labels import label_results
+from tinydiffusion.analysis.labels import label_peers
 from tinydiffusion.analysis.report.findings import largest_stage
 from tinydiffusion.analysis.report.rendering import File, engine_colour
 from tinydiffusion.analysis.report.workloads import Workload
@@ -39,7 +39,7 @@ class Plot(NamedTuple):
 def time_plot(workload: Workload, winner: Group, suffix: str) -> Plot:
     from tinydiffusion.analysis.report import plots
 
-    rows = []
+    rows, staged = [], any(map(largest_stage, _barred(workload)))
     for cell in _barred(workload):
         parts = {name: ms for name in plots.STAGE_COLOURS if (ms := _stage_ms(cell, name))}
         # Medians need not add up, and the bar must end at the total.
@@ -48,7 +48,8 @@ def time_plot(workload: Workload, winner: Group, suffix: str) -> Plot:
         parts["other"] = max(0, cell.total_ms - sum(parts.values()))
         span = interval(cell.samples("total"))
         label, total = workload.name(cell), cell.total_ms
-        rows.append(plots.Bar(label, _colour(cell), total, number(total), span, parts))
+        bar = plots.Bar(label, _colour(cell), total, number(total), span)
+        rows.append(bar._replace(parts=parts) if staged else bar)
     caption = []
     if largest := largest_stage(winner):
         caption.append(f"{largest[0]} is {largest[1]:.0%} of the time of {workload.name(winner)}.")
@@ -57,7 +58,8 @@ def time_plot(workload: Workload, winner: Group, suffix: str) -> Plot:
     if len(workload.cells) > MAX_BARS:
         caption.append(f"These are the fastest {MAX_BARS} of {len(workload.cells)} cells.")
     drawing = plots.bars(rows, "ms for one generation")
-    return Plot.of(f"stages{suffix}", "Where the time goes", " ".join(caption), drawing)
+    title = "Where the time goes" if staged else "Total time"
+    return Plot.of(f"stages{suffix}", title, " ".join(caption), drawing)
 
 
 def memory_plots(workload: Workload, suffix: str) -> list[Plot]:
@@ -85,7 +87,9 @@ def quality_plot(
     from tinydiffusion.analysis.report import plots
 
     known = {cell: quality for cell in names if (quality := cell.quality)}
-    if len(known) < 2 or len({quality.fixed for quality in known.values()}) > 1:
+    if len({quality.psnr_db for quality in known.values()}) < 2:
+        return None
+    if len({quality.fixed for quality in known.values()}) > 1:
         return None
     perceptual = bool(front) and all(q.perceptual is not None for q in known.values())
     front = front or pareto_front(list(known))
@@ -113,7 +117,7 @@ def quality_plot(
     return Plot.of(f"fidelity{suffix}", "Speed against fidelity", caption, drawing)
 
 
-def scaling_plot(groups: Sequence[Group]) -> Plot | None:
+def scaling_plot(groups: Sequence[Group], sweep_names: Mapping[str, str]) -> Plot | None:
     series = defaultdict(list)
     for cell in sorted(groups, key=lambda one: (bool(one.lossy), one.total_ms)):
         if cell.total_ms and cell.config.get("height"):
@@ -124,11 +128,16 @@ def scaling_plot(groups: Sequence[Group]) -> Plot | None:
         return None
     from tinydiffusion.analysis.report import plots
 
-    labels = label_results([line[0].first.result.with_config(height=None) for line in lines])
-    drawn = [
-        plots.Series(label, _colour(line[0]), sorted((_pixels(c), c.total_ms) for c in line))
-        for line, label in zip(lines, labels, strict=True)
-    ]
+    results = [line[0].first.result.with_config(height=None) for line in lines]
+    labels, drawn = label_peers(results, [line[0].sweep for line in lines]), []
+    for line, label in zip(lines, labels, strict=True):
+        name, first = label, line[0]
+        if labels.count(label) > 1:
+            name += f" in “{sweep_names.get(first.sweep, first.sweep)}”"
+        if first.first.result.random_weights and "weights=random" not in label:
+            name += " (random weights)"
+        points = sorted((_pixels(cell), cell.total_ms) for cell in line)
+        drawn.append(plots.Series(name, _colour(first), points))
     cells = [cell for line in lines for cell in line]
     sizes = {_pixels(c): f"{c.config['width']}x{c.config['height']}" for c in cells}
     caption = f"Each line is one setting: up to {MAX_LINES}, the lossless first."

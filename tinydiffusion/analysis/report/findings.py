@@ -159,6 +159,9 @@ def _remarks(workload: Workload, winner: Group) -> list[str]:
     if repeats := workload.repeats(winner):
         others = [f"{duration(c.total_ms)} in “{workload.sweeps[c]}”" for c in repeats]
         found.append(f"That time is from “{workload.sweeps[winner]}”. It took {listed(others)}.")
+    if (rival := _best_baseline(workload, winner)) is not None:
+        ratio = times(rival.total_ms / winner.total_ms)
+        found.append(f"It is {ratio} as fast as the baseline's engine at its best: {timed(rival)}.")
     lossless = [cell for cell in workload.cells if not cell.lossy and _keeps_the_image(cell)]
     if winner.lossy and lossless:
         found.append(f"The fastest with nothing lossy: {timed(lossless[0])}.")
@@ -182,6 +185,18 @@ def _remarks(workload: Workload, winner: Group) -> list[str]:
         )
         found.append(f"Did not run: {listed(list(dict.fromkeys(names)))}.")
     return found
+
+
+def _best_baseline(workload: Workload, winner: Group) -> Group | None:
+    """None unless other settings make the baseline's engine faster than the baseline."""
+    baseline = winner.baseline
+    if baseline is None or baseline.config["engine"] == winner.config["engine"]:
+        return None
+    for cell in workload.cells:
+        alike = cell.sweep == baseline.sweep and cell.config["engine"] == baseline.config["engine"]
+        if alike and not cell.lossy and _keeps_the_image(cell):
+            return None if cell is baseline else cell
+    return None
 
 
 def _peak_mb(cell: Group) -> float | None:

@@ -116,7 +116,7 @@ def write_report(
         "lone_warnings": _warnings(lone_names),
         "lone_contacts": sheet.contact_sheet(_first(lone_names, room), None, per_cell, "image"),
         "failures": tables.failure_table(rest),
-        "scaling": figures.scaling_plot(groups),
+        "scaling": figures.scaling_plot(groups, sources.names),
         "machines": tables.machine_tables(groups),
         "software": tables.software_table(groups),
         "unplotted": len(sections) > MAX_PLOTTED,

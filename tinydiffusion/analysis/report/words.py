@@ -42,7 +42,7 @@ def sentence(text: str) -> str:
 
 
 def duration(ms: float) -> str:
-    return f"{number(ms / 1000)} s" if ms >= 10_000 else f"{number(ms)} ms"
+    return f"{number(ms / 1000)} s" if ms >= 1000 else f"{number(ms)} ms"
 
 
 def times(ratio: float) -> str:

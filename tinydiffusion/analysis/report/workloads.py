@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tinydiffusion.analysis.external import UNNAMED
 from tinydiffusion.analysis.groups import Group, comparable
 from tinydiffusion.analysis.labels import label_peers, machine_name, setting_words
 from tinydiffusion.analysis.report.words import count, describe_machine
@@ -21,6 +22,7 @@ class Workload:
     title: str = ""
     labels: dict[Group, str] = field(default_factory=dict)  # only what differs within it
     sweeps: dict[Group, str] = field(default_factory=dict)  # empty if they share one
+    sweep: str = ""  # that one, if the page has others
 
     def name(self, cell: Group) -> str:
         """For a sentence or a plot. It has the sweep's name only where the label is ambiguous."""
@@ -35,17 +37,16 @@ class Workload:
 
     @property
     def where(self) -> str:
+        """The machine, device and sweep that its cells share, but for what the title says."""
         first = self.cells[0]
-        if first.first.result.external:
-            return describe_machine(first)
         machine = first.machine
-        hardware = [
-            machine.get("label"),
-            machine.get("cpu"),
-            (machine.get("gpu") or {}).get("name"),
-        ]
+        label = None if self.title.endswith(f" on {machine.get('label')}") else machine.get("label")
+        hardware = [label, machine.get("cpu"), (machine.get("gpu") or {}).get("name")]
+        if first.first.result.external:
+            hardware = ["measured by another tool"]
         shared = [first.config.get(key) for key in ("provider", "precision") if self.shares(key)]
-        return ", ".join(filter(None, [*hardware, " ".join(filter(None, shared))]))
+        sweep = self.sweep and f"sweep “{self.sweep}”"
+        return ", ".join(filter(None, [*hardware, " ".join(filter(None, shared)), sweep]))
 
     def shares(self, key: str) -> bool:
         return len({str(cell.config.get(key)) for cell in self.cells}) == 1
@@ -73,6 +74,8 @@ def split(groups: Sequence[Group], sweep_names: Mapping[str, str]) -> list[Workl
         workload.labels = dict(zip(members, labels, strict=True))
         if len(set(sweeps)) > 1:
             workload.sweeps = {m: sweep_names.get(m.sweep, m.sweep) for m in members}
+        elif len(sweep_names) > 1:
+            workload.sweep = sweep_names.get(sweeps[0], sweeps[0])
     for workload, title in zip(workloads, titles([one.cells for one in workloads]), strict=True):
         workload.title = title
     return workloads
@@ -85,7 +88,7 @@ def work_name(cells: Sequence[Group], also: Sequence[str] = ()) -> str:
         for key, value in cells[0].config.items()
         if key in ("engine", "model") or all(c.config.get(key) == value for c in cells)
     }
-    words = [str(config["model"])]
+    words = [] if config["model"] == UNNAMED else [str(config["model"])]
     if config.get("height"):
         words.append(f"{config['width']}x{config['height']}")
     if config.get("part", "pipeline") != "pipeline":
@@ -125,7 +128,8 @@ def titles(workloads: Sequence[Sequence[Group]]) -> list[str]:
         if cells[0].first.result.external:
             title += f" on {describe_machine(cells[0])}"
         elif len(machines) > 1:
-            title += f" on {machine_name(cells[0].machine)}"
+            kind = "" if cells[0].machine.get("label") else "machine "
+            title += f" on {kind}{machine_name(cells[0].machine)}"
         seen[title] += 1
         found.append(title if seen[title] == 1 else f"{title} (variant {seen[title]})")
     return found

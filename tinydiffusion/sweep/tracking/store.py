@@ -18,6 +18,7 @@ from tinydiffusion.files import scrub
 from tinydiffusion.sweep.folder import OUTPUTS, Sweep
 from tinydiffusion.sweep.tracking.views import SWEEPS, runs_route
 
+ARTIFACTS = "mlartifacts"  # beside a local database
 _CLIENT_DEFAULTS = {
     # One call to a dead server would block for 4 minutes. A retry could also create a run twice.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -101,7 +102,7 @@ class Store:
         from mlflow.exceptions import MlflowException
 
         if client.get_experiment_by_name(name) is None:
-            artifacts = self.database and (self.database.parent / "mlartifacts").as_uri()
+            artifacts = self.database and (self.database.parent / ARTIFACTS).as_uri()
             try:
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 client.create_experiment(name, artifacts, kind)

@@ -23,6 +23,8 @@ MAX_WORKLOADS = 12
 
 def headline_metrics(result: Result) -> dict[str, float]:
     exact = metrics(result)
+    if result.quality and result.quality.psnr_db is not None:  # that of the image's verdict
+        exact["psnr_db"] = result.quality.psnr_db
     return {name: _rounded(exact[key]) for name, key in HEADLINE_METRICS.items() if key in exact}
 
 
