@@ -1,6 +1,8 @@
 """`accelerate` on a user's own pipeline, held against an untouched one."""
 
 import copy
+import gc
+import itertools
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,8 +13,10 @@ import psutil
 import pytest
 import torch
 import unlisted
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tinydiffusion
+from tinydiffusion.measure.fidelity import psnr_db
 from tinydiffusion.models.architectures import TINY
 
 import miniatures
@@ -90,6 +94,29 @@ def test_every_argument_callback_and_scheduler_works_as_before(accelerate, monke
         assert same(draw(pipe, height=32, width=48), expected[-1])
 
 
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        ("tiny", "fused"),
+        ("strict", "torch"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in itertools.product(("sdxl", "flux_dev", "pixart"), ("fused", "ort"))
+        ),
+    ],
+)
+def test_other_pipelines_and_int16(accelerate, shelf, name, engine):
+    folder = unlisted.saved(shelf, name) if name in unlisted.BUILDERS else shelf[name]
+    plain, pipe = (diffusers.DiffusionPipeline.from_pretrained(folder) for _ in range(2))
+    accelerate(pipe, engine=engine, precision="int16" if engine == "fused" else "auto")
+    call = {"height": 32, "width": 32}
+    if name == "pixart":
+        call["use_resolution_binning"] = False
+    images, expected = draw(pipe, **call), draw(plain, **call)
+    assert expected.any() == (name != "strict")  # whose safety checker blanks every image
+    assert psnr_db(images * 255, expected * 255) > 50
+
+
 def test_a_shape_builds_once_and_only_the_latest_stay_loaded(accelerate, builds):
     pipe = accelerate(tiny(), engine="torch", max_shapes=2)
     for side, count in ((32, 1), (32, 1), (48, 2), (32, 2), (64, 3), (32, 3), (48, 4)):
@@ -152,7 +179,12 @@ def test_a_swapped_component_and_a_shared_one_are_current(accelerate):
 
 def test_it_can_be_undone(accelerate, tmp_path):
     expected, pipe = draw(tiny()), accelerate(tiny(), engine="fused", offload_weights=True)
+    largest = max(pipe.unet.parameters(), key=torch.numel)
+    largest.data = largest.data.clone()  # as loaded, it may share a mapping with the others
+    original = StorageWeakRef(largest.untyped_storage())
     draw(pipe)
+    gc.collect()
+    assert original.expired()
     if hasattr(psutil.Process, "memory_maps"):
         assert any("offloaded_unet" in part.path for part in psutil.Process().memory_maps())
     with pytest.raises(tinydiffusion.Unsupported, match="restore"):

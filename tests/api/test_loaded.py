@@ -125,6 +125,21 @@ def test_image_to_image_takes_a_generator_for_each_image(load):
     assert same(*images)
 
 
+@pytest.mark.parametrize("engine", ["torch", slow("diffusers")])
+@pytest.mark.parametrize("add_on", ["refiner", slow("controlnet"), slow("lossy"), slow("checker")])
+def test_a_batch_with_an_add_on_has_the_images_of_single_calls(load, shelf, add_on, engine):
+    keys = {
+        "refiner": lambda: {"weights": shelf["sdxl"], "refiner": shelf["sdxl_refiner"]},
+        "controlnet": lambda: {"controlnet": shelf["controlnet"]},
+        "lossy": lambda: {"deep_cache": 2, "guidance_until": 0.5, "engine": "fused"},
+        "checker": lambda: {"weights": shelf["lenient"], "safety_checker": True},
+    }[add_on]()
+    pipe, call = load(**{"engine": engine} | keys), {"num_inference_steps": 4}
+    single = [draw(pipe, text, generator=seeded(n), **call) for n, text in enumerate(PROMPTS)]
+    batch = draw(pipe, PROMPTS, generator=seeded(0, 1), **call)
+    assert np.abs(batch - np.concatenate(single)).max() < 1.5 / 255
+
+
 def test_an_accelerated_scheduler_can_be_swapped(load):
     plain, pipe = stock(TINY), load(scheduler="ddim", **{"scheduler.accelerated": True})
     before = draw(pipe, PROMPTS, generator=seeded(1, 2))

@@ -31,7 +31,7 @@ CASES = {
     "pix2pix": (TEXT, "clip encode unet vae"),
     "steered": (TEXT, "clip controlnet unet vae"),
     "pixart": (UNBINNED, "clip unet vae"),
-    "sana_sprint": (UNBINNED | {"intermediate_timesteps": None}, "clip unet vae"),
+    "sana_sprint": (UNBINNED | SIZE | {"intermediate_timesteps": None}, "clip unet vae"),
     "z_image": (TEXT | SIZE, "clip unet vae"),
     "flux2_klein": (TEXT | SIZE, "clip unet vae"),
 }
