@@ -123,10 +123,10 @@ def test_prompts_of_two_lengths_get_a_stage_each(bench, shelf, tmp_path):
 def test_the_scheduler_and_the_batch_are_the_cells(bench, shelf):
     bench.ok(*words(shelf, "ldm"), "scheduler=ddim", "batch_size=2")
     assert len(bench.images()) == 2
-    bench.ok(*words(shelf, "pixart"), "scheduler=euler")
+    bench.ok(*words(shelf, "pixart"), "scheduler=euler_a")
     pipe = stock(unlisted.saved(shelf, "pixart"))
     usual = directly(pipe, **UNBINNED)
-    pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
+    pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(pipe.scheduler.config)
     swapped = directly(pipe, **UNBINNED)
     assert psnr_db(bench.images()[0], swapped) > 50 > psnr_db(usual, swapped)
 
