@@ -92,13 +92,16 @@ def shelf(tmp_path_factory):
 @pytest.fixture(scope="session")
 def from_hub():
     """The folder of a trained model, in the user's Hugging Face cache. Only CI must be online."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import HfApi
 
     def download(name):
-        endpoint = os.environ["TINYDIFFUSION_TEST_HUB"] or "https://huggingface.co"
-        try:
-            files = ["*.json", "*.safetensors"]
-            return Path(snapshot_download(name, endpoint=endpoint, allow_patterns=files))
+        hub = HfApi(os.environ["TINYDIFFUSION_TEST_HUB"] or "https://huggingface.co")
+        try:  # file by file, as diffusers does: not every mirror lists a commit's tree
+            model = hub.model_info(name)
+            names = [file.rfilename for file in model.siblings]
+            wanted = [one for one in names if one.endswith((".json", ".safetensors"))]
+            files = [Path(hub.hf_hub_download(name, one, revision=model.sha)) for one in wanted]
+            return min((file.parent for file in files), key=lambda folder: len(folder.parts))
         except Exception as error:
             if os.environ.get("CI"):
                 raise

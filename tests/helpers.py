@@ -88,7 +88,7 @@ class Bench:
     def model(self, *words):
         cell = self.cell(*words)
         skip_without_runtime(cell)
-        cell = engine_class(cell.engine_class).resolve(cell, exporting=True)
+        cell = engine_class(cell.engine_class).resolve(cell, exporting=cell.precision != "int16")
         return Model(cell, Cache(self.cache, may_build=True))
 
     def engine(self, *words):

@@ -36,6 +36,7 @@ def round_trip(from_hub):
         "engine=ort",
         "engine=openvino",
         "engine=fused",
+        "engine=fused precision=int16",
         pytest.param("engine=torch memory=low", marks=pytest.mark.slow),
         pytest.param("engine=compile", marks=pytest.mark.slow),
     ],
@@ -45,8 +46,8 @@ def test_it_encodes_and_decodes_as_diffusers_does(bench, round_trip, words):
         pytest.importorskip("openvino")
     folder, photograph, pixels, expected = round_trip
     photograph.save("photograph.png")
-    request = (f"vae={folder}", "init_image=photograph.png", f"height={SIDE}", "precision=fp32")
-    model, engine = bench.engine(*words.split(), *request)
+    request = (f"vae={folder}", "init_image=photograph.png", f"height={SIDE}")
+    model, engine = bench.engine(*request, *words.split())
     if hasattr(engine, "load"):  # the other stages are tiny's, and need not be built
         stages = {name: model.stages[name] for name in ("encode", "vae")}
         engine.build(stages)

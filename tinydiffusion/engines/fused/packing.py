@@ -21,13 +21,13 @@ class Place(NamedTuple):
 
     file: Path
     start: int
-    count: int
+    length: int
 
 
 def write(
     layers: Mapping[str, NativeLayer], algorithms: Mapping[str, str], folder: Path
 ) -> dict[str, Any]:
-    """Returns the entry's info: each layer's start and count."""
+    """Returns the entry's info: each layer's start and length."""
     places = {}
     with (folder / FILE).open("wb") as file:
         for name, algorithm in algorithms.items():
@@ -54,10 +54,10 @@ class Mapper:
         if self.stream:
             return lambda algorithm: _map(*places[algorithm])
         views = {}
-        for algorithm, (file, start, count) in places.items():
+        for algorithm, (file, start, length) in places.items():
             if file not in self.files:
                 self.files[file] = _map(file, 0, file.stat().st_size // 4)
-            views[algorithm] = self.files[file][start : start + count]
+            views[algorithm] = self.files[file][start : start + length]
         return views.__getitem__
 
 

@@ -157,7 +157,11 @@ def _open(hub_id: str, cache: Cache, marker: str, plan: Plan) -> Download:
             if wanted and ".index." not in name:
                 fetch(prefix + name)
     # Asking by branch makes the cache point at this snapshot, now that its configs are whole.
-    fetch(marker, revision=None)
+    if hasattr(hub, "resolve_revision"):  # a mirror may serve files only by commit
+        with _explained(hub_id):
+            hub.resolve_revision(hub_id)
+    else:
+        fetch(marker, revision=None)
     cache.built.append(_ARTEFACT)
     return Download(folder, [fetch_weights])
 

@@ -129,7 +129,8 @@ def test_linear_and_geglu(native, rows, channels, half, gated, threads):
     layer, x = nn.Linear(channels, 2 * half), 4 * torch.randn(2, rows, channels)
     values, gates = layer(x).chunk(2, dim=-1)
     expected = values * F.gelu(gates) if gated else layer(x)
-    assert error(native.layer(layer, gated=gated)(x), expected) < within(native, 1e-5, 6e-4)
+    int16 = 1.2e-3 if gated else 6e-4  # a gate multiplies two sums, and their errors add
+    assert error(native.layer(layer, gated=gated)(x), expected) < within(native, 1e-5, int16)
 
 
 @settings(max_examples=40)

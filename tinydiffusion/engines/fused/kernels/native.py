@@ -174,7 +174,9 @@ class NativeLayer(Layer):
         if not output.numel():
             return output
 
-        scale, shift, layer_norm_eps = None, None, 0.0
+        scale: Tensor | None = None
+        shift: Tensor | None = None
+        layer_norm_eps = 0.0
         if isinstance(norm, nn.LayerNorm):
             if kernels.precision == "int16" and norm.bias is not None and norm.eps > 0:
                 scale, shift, layer_norm_eps = norm.weight, norm.bias, norm.eps
