@@ -13,7 +13,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.errors import UsageError, first_line
-from tinydiffusion.files import anonymous, digest, write_json
+from tinydiffusion.files import anonymous, digest, has_type, write_json
 
 FORMAT = 1
 MAX_FILE_MB = 256
@@ -286,6 +286,8 @@ class Result:
                 raise ValueError(f"it is over {MAX_FILE_MB} MB")
             stored = json.loads(file.read_bytes(), parse_constant=_refuse)
             check_format(stored["format"], folder)
+            if not has_type(stored, cls):
+                raise ValueError("a field has the wrong type")
             result = cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
             result._check()
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

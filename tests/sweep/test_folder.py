@@ -109,6 +109,31 @@ def test_a_damaged_sweep_file_names_itself(sweep, changes, capsys):
     assert len(find_results(str(sweep.path), None)) == 2
 
 
+def test_latest_never_means_an_older_sweep_because_of_damage(sweep, ran):
+    edit_json(sweep.path / "sweep.json", created=0)
+    assert main(["steps=3", *PLAIN]) == 0
+    newest = find_folder("latest")
+    (newest / "sweep.json").write_bytes(bytes(100))
+    assert (find_folder("latest"), find_folder("previous")) == (newest, sweep.path)
+    assert main(["report"]) == 0 and (newest / "report/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"fidelity": {"psnr_db": "x"}},
+        {"memory": {"gpu": 3}},
+        {"setup_s": []},
+        {"machine": {"versions": 1}},
+        {"loop_samples_ms": {"unet_call": ["x"]}},
+    ],
+    ids=str,
+)
+def test_a_field_of_the_wrong_type_is_damage(sweep, ran, changes):
+    edit_json(sweep.folders[1] / "result.json", **changes)
+    assert main(["resume"]) == 0 and len(ran) == 1
+
+
 def optuna(*words, trials):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     chosen = ["hydra/sweeper=optuna", f"hydra.sweeper.n_trials={trials}"]

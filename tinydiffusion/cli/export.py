@@ -55,6 +55,7 @@ def main(words: Sequence[str]) -> int:
 def _export(cell: Cell, label: str, target: Path) -> bool:
     """The files appear in `target` together, or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    label = printable(label)
     phases: set[str] = set()
 
     def show(phase: str, left_s: float | None) -> None:
@@ -71,7 +72,7 @@ def _export(cell: Cell, label: str, target: Path) -> bool:
         answer: dict[str, Any] = read_json(work / PREPARED) if answered else {"error": ending.cause}
         if "error" in answer:
             status = answer.get("status", "failed")
-            print(f"{label}: {status}: {scrub(answer['error'])}", file=sys.stderr)
+            print(f"{label}: {status}: {printable(scrub(answer['error']))}", file=sys.stderr)
             if status == "failed":
                 log = shutil.copyfile(work / LOG, target.with_name(f"{target.name}.{LOG}"))
                 print(f"Its log is {log}.", file=sys.stderr)
@@ -91,7 +92,7 @@ def _export(cell: Cell, label: str, target: Path) -> bool:
     random = " (random weights)" if cell.weights == "random" else ""
     print(f"{label}: {answer['config']['precision']}, {size_mb:,.1f} MB in {target}{built}{random}")
     for warning in answer.get("warnings", []):
-        print(f"{label}: {scrub(warning)}", file=sys.stderr)
+        print(f"{label}: {printable(scrub(warning))}", file=sys.stderr)
     return True
 
 

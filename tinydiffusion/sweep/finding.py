@@ -19,10 +19,10 @@ _RECENT = ("latest", "previous")
 def find_folder(name: str) -> Path | None:
     """None for a run id that no folder here has."""
     if name in _RECENT:
-        own = [sweep for sweep in Sweep.all() if not sweep.imported]
+        own = _newest_first()
         if len(own) <= _RECENT.index(name):
             raise UsageError(f"There is no {name} sweep under {OUTPUTS}/ in this folder.")
-        return own[_RECENT.index(name)].path
+        return own[_RECENT.index(name)]
     for path in (Path(name).expanduser(), OUTPUTS / name):
         if path.is_dir():
             return path.resolve()
@@ -50,6 +50,20 @@ def find_results(name: str, uri: str | None) -> list[Stored]:
     if not found:
         raise UsageError(f"{name} holds no result. If it was interrupted: tinydiffusion resume.")
     return found
+
+
+def _newest_first() -> list[Path]:
+    """A sweep with a damaged sweep.json keeps its place, or `latest` would mean an older one."""
+    started = {}
+    for path in sweep_paths():
+        try:
+            if not (sweep := Sweep.open(path)).imported:
+                started[path] = sweep.created
+        except UsageError:
+            if not path.name.startswith("import_"):
+                files = [path / "sweep.json", *path.glob("*/cell.json")]
+                started[path] = min(file.stat().st_mtime for file in files)
+    return sorted(started, key=lambda path: -started[path])
 
 
 def _from_mlflow(run_id: str, store: Store) -> list[Stored]:

@@ -24,7 +24,7 @@ from tinydiffusion.result import Result
 from tinydiffusion.sweep import alternating, gpus
 from tinydiffusion.sweep.auto_rounds import AutoRounds
 from tinydiffusion.sweep.display import Display
-from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order
+from tinydiffusion.sweep.folder import OUTPUTS, Sweep, in_grid_order, sweep_paths
 from tinydiffusion.sweep.process import LOG, Ending, record_failure, run_cell
 from tinydiffusion.sweep.reporting import write_sweep_report
 from tinydiffusion.sweep.tracking.store import Store, table_link
@@ -64,9 +64,8 @@ class Ledger:
             self.write_csv()
 
     def write_csv(self) -> None:
-        rows = [
-            csv_row(one.sweep, folder.name, one.result) for folder, one in self._stored().items()
-        ]
+        key = self.sweep.key
+        rows = [csv_row(key, folder.name, one.result) for folder, one in self._stored().items()]
         for table in (self.sweep.path / "results.csv", OUTPUTS / "results.csv") if rows else ():
             merge_csv(table, rows, warn=self.console.print)
         self._written_at = time.monotonic()
@@ -166,9 +165,9 @@ def close_abandoned(store: Store | None, console: Console, but: Sweep | None = N
 
     A server is asked only by a command that would talk to it anyway.
     """
-    for marker in OUTPUTS.glob(f"[!.]*/{UNDELIVERED}"):
+    for path in (path for path in sweep_paths() if (path / UNDELIVERED).exists()):
         with suppress(UsageError, OSError):  # among them: its command is alive
-            sweep = Sweep.open(marker.parent)
+            sweep = Sweep.open(path)
             same = store and store.record["uri"] == sweep.mlflow.get("uri")
             own = Store.of(sweep, store.uri if store and same else None)
             if own and (same or own.database) and not (but and but.path == sweep.path):
