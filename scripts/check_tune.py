@@ -24,7 +24,7 @@ CHOICES = {
 
 if __name__ == "__main__":
     best = Path(tempfile.mkdtemp(), "best.yaml")
-    common = ["tracking.enabled=false", *to_words(CHOICES)]
+    common = ["tracking.enabled=false", "runs=10", *to_words(CHOICES)]
     # Neither side should pay for the builds.
     tinydiffusion.benchmark(*common, threads=2, deep_cache=2, guidance_until=0.6, quiet=True)
     started = time.monotonic()

@@ -67,12 +67,12 @@ def share_called(
 def main() -> None:
     print("| rounds | identical called different | 10% slowdown found |")
     for rounds in (2, 3, 4, 6, 8, 10):
-        shares = (share_called(slowdown, rounds, 5000) for slowdown in (0, 0.1))
+        shares = (share_called(slowdown, rounds, 2000) for slowdown in (0, 0.1))
         print(f"| {rounds} | {' | '.join(f'{share:.1%}' for share in shares)} |")
     print("\nrounds=auto")
     print("| noise | rounds in the budget | identical called different | 5% found | 2x: rounds |")
     for noise, rounds in [(0.5, 6), (0.5, 12), (1, 6), (1, 12), (1, 25), (2, MAX_ROUNDS)]:
-        count = 500 if rounds == MAX_ROUNDS else 2000
+        count = 200 if rounds == MAX_ROUNDS else 1000
         false, found = (share_called(by, rounds, count, True, noise) for by in (0, 0.05))
         twice = sweeps(-0.5, rounds, count, True, noise)
         taken = statistics.median(number for _, number in twice)

@@ -66,7 +66,7 @@ def test_a_bad_picture_fails_the_cell(bench, fault, verify, cause):
 )
 def test_prompt_length(bench, prompt, cut):
     result = bench.ok(f"prompt={prompt}", "warmup=1", "runs=2")
-    assert result.prompt_truncated == cut and len(result.warnings) == cut
+    assert result.prompt_truncated == cut and sum("was cut" in w for w in result.warnings) == cut
 
 
 def test_a_result_describes_the_machine_without_naming_it(bench):

@@ -105,6 +105,12 @@ def test_escape_codes_in_a_prompt_are_shown_as_text(machine, capsys):
     assert output.count(r"\x1b[2J\x9b") >= 5 and not {"\x1b", "\x9b"} & set(output)
 
 
+def test_a_sweep_says_what_its_references_cost_before_it_runs(machine, capsys):
+    machine.interrupt_at = 0
+    main(["tracking.enabled=false", "runs=3"])
+    assert "needs 3 reference generations" in capsys.readouterr().out
+
+
 def batch_sizes(words, room, **fields):
     grid = cells(*words, "rounds=2")
     sweep, rng = Sweep.create(grid, [], {}), np.random.default_rng(0)

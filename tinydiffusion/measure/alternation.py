@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 PAUSED = b"tinydiffusion: paused\n"
-QUIET_S = 0.02  # a process is idle if it computes for under a tenth of this long
+# A process is idle if it computes for under `IDLE_S` in `QUIET_S`. On a busy machine even a
+# spinning thread gets only a small share.
+QUIET_S, IDLE_S = 0.05, 0.001
 MAX_SPIN_S = 2.0  # OpenMP's and ONNX Runtime's threads spin for a while after their last task
 
 awake = threading.Event()  # for threads that poll
@@ -73,7 +75,7 @@ def _goes_quiet() -> bool:
     while time.monotonic() < deadline:
         used_s = time.process_time()
         time.sleep(QUIET_S)
-        if time.process_time() - used_s < QUIET_S / 10:
+        if time.process_time() - used_s < IDLE_S:
             return True
     return False
 

@@ -107,7 +107,7 @@ def _most_faithful(given: dict[str, list[Any]]) -> str:
 
 
 def _completed(limits: Limits, cell: Cell) -> Limits:
-    """Fewer steps move edges, which PSNR punishes, so a fixed reference has a perceptual default."""
+    """Fewer steps move edges, which PSNR punishes, so a fixed reference goes by FLIP."""
     if cell.weights == "random":
         return Limits(max_memory_mb=limits.max_memory_mb)
     has_flip = find_spec("flip_evaluator") is not None

@@ -92,7 +92,7 @@ class Search:
         return None
 
     def _precision(self, leaders: list[Trial]) -> Trial:
-        """Its speed is cheap to learn, and its fidelity is not, so the fastest is verified first."""
+        """Speed is cheap to learn and fidelity is not, so the fastest is verified first."""
         best = leaders[0]
         for trial in self._ranked(self._other_precisions(leaders)):
             if trial.total_ms < best.total_ms * WORTHWHILE:
