@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -195,11 +196,17 @@ class LoadedPipeline:
         base = self._base
         prompt, negative = prompts.longest(base)
         changes = changes | {"prompts": (prompt,), "negative_prompt": negative}
-        check_numbers(replace(base.cell, **changes))
-        model = base.at(**changes)
-        model.encoders = base.encoders  # their tokenizers are loaded
-        if model.refiner and base.refiner:
-            model.refiner.encoders = base.refiner.encoders
+        cell = replace(base.cell, native_size=False, **changes)
+        check_numbers(cell)
+        last = self._current[0] if self._current else base
+        if not cell.lpw and replace(last.cell, prompts=cell.prompts) == cell:
+            model = copy.copy(last)  # describing the stages again would take milliseconds
+            model.cell = cell
+        else:
+            model = base.at(**changes)
+            model.encoders = base.encoders  # their tokenizers are loaded
+            if model.refiner and base.refiner:
+                model.refiner.encoders = base.refiner.encoders
         if cut := cut_prompt(model):
             warnings.warn(cut, stacklevel=3)
         if negative and not model.guided:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import os
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -140,6 +141,7 @@ def offload(network: nn.Module, cache: Cache, name: str, fingerprint: str) -> No
     entry = cache.get("weights", f"offloaded_{name}", {"weights": fingerprint}, write)
     for key, tensor in load_file(entry.path / _OFFLOADED).items():
         large[key].data = tensor
+    _drop_cached_pages(entry.path / _OFFLOADED)
     release_freed_memory()
 
 
@@ -147,6 +149,14 @@ def bring_back(network: nn.Module) -> None:
     first, *others = network.parameters()
     for weight in others:
         weight.data = weight.data.to(first.device, copy=True)
+
+
+def _drop_cached_pages(path: Path) -> None:
+    """Linux caches a new file in 2 MB pieces, and each sample of a weight would map one."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _plain_attributes(own: dict[str, Any]) -> Iterable[Any]:
