@@ -188,7 +188,7 @@ def _onnxruntime_row(row: Row) -> dict[str, Any]:
     name = row.text("model_name")
     return {
         "config": {
-            "model": name.removesuffix(" (random weights)"),
+            "model": name.removesuffix(" (random weights)") or UNNAMED,
             "weights": "random" if "(random weights)" in name else "",
             "engine": {"onnxruntime": "ort", "tensorrt": "trt"}.get(engine, engine),
             "provider": provider.removesuffix("executionprovider"),

@@ -52,7 +52,7 @@ def largest_stage(cell: Group) -> tuple[str, float] | None:
     if len(stages) < 2:
         return None
     largest = max(stages, key=stages.__getitem__)
-    return words.stage_name(largest), stages[largest] / max(sum(stages.values()), cell.total_ms)
+    return words.stage_name(largest), min(1, stages[largest] / cell.total_ms)
 
 
 def _keeps_the_image(cell: Group) -> bool:
