@@ -149,7 +149,8 @@ def test_a_single_file_with_bare_clip_keys_and_float_position_ids(bench):
 )
 def test_markers_set_the_schedule_and_keys_override_them(cold_bench, monkeypatch, usual):
     parts = architecture("tiny")
-    config = architecture("sd15")["scheduler"]["config"] | {"clip_sample": False}
+    as_in_sd15s_file = {"clip_sample": False, "set_alpha_to_one": False}
+    config = architecture("sd15")["scheduler"]["config"] | as_in_sd15s_file
     parts["scheduler"] = {"class": usual, "config": config}
     monkeypatch.setattr(single_file, "architecture", lambda model: parts)
     markers = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}
