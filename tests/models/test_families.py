@@ -141,7 +141,8 @@ def test_it_matches_a_pipeline_that_diffusers_loads_itself(bench, words, shelf, 
     ("case", "engine", "kept"),
     [
         ("sdxl", "torch", ["vae"]),
-        ("sd3", "diffusers", ["t5"]),
+        ("sd3", "torch", ["t5"]),
+        pytest.param("sd3", "diffusers", [], marks=slow),  # the baseline gets no casts of ours
         pytest.param("sdxl_refiner", "diffusers", ["encode", "vae"], marks=slow),
         pytest.param("sdxl", "ort", ["vae"], marks=slow),
         pytest.param("flux_dev", "ort", ["t5"], marks=slow),

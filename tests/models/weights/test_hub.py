@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 import time
@@ -232,3 +233,10 @@ def test_an_unreachable_hub_switches_to_nothing_else(cold_bench, hub, monkeypatc
     result = cold_bench.run("model=sd15")
     assert (result.status, result.config["weights"]) == ("failed", "pretrained")
     assert result.transient and "HF_ENDPOINT" in result.error and "weights=random" in result.error
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_listed_file_that_the_hub_does_not_serve(cold_bench, hub, monkeypatch, status):
+    monkeypatch.setattr(Handler, "do_HEAD", lambda handler: handler.answer(status, {}))
+    result = cold_bench.run("weights=acme/tiny")
+    assert result.transient and re.search(rf"\b{status}\b", result.error)

@@ -213,12 +213,15 @@ def _explained(hub_id: str) -> Iterator[None]:
             f"name, or run `hf auth login` if it is private. {_OTHER_WAYS}"
         ) from error
     except Exception as error:  # the HTTP client, and so its exceptions, vary with the version
+        cause: BaseException = error
+        if isinstance(error, errors.LocalEntryNotFoundError):  # which blames the connection
+            cause = error.__cause__ or error
         if constants.HF_HUB_OFFLINE:
             problem = (
                 f"HF_HUB_OFFLINE is set, and the Hugging Face cache does not hold all of {hub_id}. "
                 "Unset it for one run."
             )
-        elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403:
+        elif isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 403:
             problem = (
                 f"{constants.ENDPOINT} refuses {hub_id} (403). Check that your token may read it, "
                 "and that no proxy or mirror blocks it."
@@ -230,7 +233,7 @@ def _explained(hub_id: str) -> Iterator[None]:
             )
         else:
             problem = (
-                f"Could not download {hub_id} ({first_line(error)}). Check the connection or set "
+                f"Could not download {hub_id} ({first_line(cause)}). Check the connection or set "
                 "HF_ENDPOINT to a mirror, and resume: finished files are kept."
             )
         # Without its cause, which would be explained as a fault of cache_dir.
