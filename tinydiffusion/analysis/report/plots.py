@@ -154,7 +154,7 @@ def front(dots: Sequence[Dot], y_label: str, best_y: float, most_named: int = 8)
 
 def scaling(lines: Sequence[Series], sizes: Mapping[float, str]) -> Drawing:
     with _styled():
-        styles = []
+        styles: list[dict[str, Any]] = []
         for index, line in enumerate(lines):
             shape = sum(other.colour == line.colour for other in lines[:index])
             styles.append({"color": line.colour, "marker": "osD^vP"[shape % 6], "markersize": 5})
@@ -253,8 +253,10 @@ def _number(axes: Axes, dots: Sequence[Dot], near_x: float, near_y: float) -> No
         near = (d for d in notes if abs(d.x - dot.x) < near_x and abs(d.y - dot.y) < near_y)
         notes.setdefault(next(near, dot), []).append(str(place))
     for dot, places in notes.items():
-        offset = {"textcoords": "offset points", "ha": "center", "fontsize": 11}
-        axes.annotate(",".join(places), (dot.x, dot.y), (0, 8), **offset)
+        text = ",".join(places)
+        axes.annotate(
+            text, (dot.x, dot.y), (0, 8), textcoords="offset points", ha="center", size=11
+        )
 
 
 def _plain_numbers(largest: float) -> StrMethodFormatter:

@@ -126,7 +126,10 @@ class Tracker:
         else:
             command = shlex.join(["tinydiffusion", *sweep.command])[:MAX_VALUE_LENGTH]
             tags = {"command": command, "sweep_id": sweep_id}
-            starts = [round(sweep.created * 1000), first and summary.cell_span_ms(first)[0]]
+            starts = [
+                round(sweep.created * 1000),
+                summary.cell_span_ms(first)[0] if first else None,
+            ]
             name = summary.sweep_run_name(sweep, first)[:MAX_VALUE_LENGTH]
             run = self.client.create_run(experiment_id, min(filter(None, starts)), tags, name)
             run_id = run.info.run_id
