@@ -45,7 +45,7 @@ def installed_with(lines):
 
 def test_the_board_has_every_dependency_but_the_driver_s():
     every = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert BOARD == [line for line in every if Requirement(line).name not in DRIVER | DRIVER_TOO]
+    assert [line for line in every if Requirement(line).name not in DRIVER | DRIVER_TOO] == BOARD
     assert not installed_with(BOARD).keys() & DRIVER
 
 

@@ -150,7 +150,8 @@ class Composer:
         if groups not in self._composed:
             self._composed[groups] = _Composed(self.compose(words), words)
         self._composed[groups].move_to(words)
-        HydraConfig.instance().cfg = self._composed[groups].config  # for ${hydra:...}
+        # For ${hydra:...}. Hydra keeps the whole config there, whatever its annotation says.
+        HydraConfig.instance().cfg = self._composed[groups].config  # type: ignore[assignment]
         return self._composed[groups]
 
 

@@ -87,7 +87,9 @@ def _table(text: str) -> list[str]:
 
 def _lines(text: str, path: Path) -> list[str]:
     """A line may also be a command's flags, as AUTOMATIC1111's prompts files have them."""
-    prompts, left_out, kept = [], set(), set()
+    prompts: list[str] = []
+    left_out: set[str] = set()
+    kept: set[str] = set()
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
         if _FLAG.match(line):
             flags = _flags(line, number)

@@ -53,7 +53,8 @@ def _parse(text: str) -> Any:
 
 def _check_size(text: str) -> None:
     """On the parser's events, before any alias is expanded."""
-    count, sizes = 0, {}
+    count = 0
+    sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []  # the anchor of each, and the count at its start
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):

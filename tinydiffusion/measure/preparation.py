@@ -22,7 +22,7 @@ from tinydiffusion.measure.progress import FETCHING, WAITING, report
 from tinydiffusion.measure.reference import References, reference
 from tinydiffusion.measure.spawn import explain_exit, from_outside, worker_command
 from tinydiffusion.measure.turns import turn
-from tinydiffusion.pipeline.opening import AnyModel, open_model
+from tinydiffusion.pipeline.opening import AnyModel, for_engine, open_model
 from tinydiffusion.result import Draft
 
 PREPARED = ".prepared"  # the child's answer
@@ -56,7 +56,7 @@ def prepare(folder: Path, export_to: Path | None = None) -> None:
             model = open_model(cell, cache)
             engine = engine_for(model)
             with turn(cell, folder):
-                engine.export(model, export_to)
+                engine.export(for_engine(model), export_to)
             answer |= {"config": model.cell.config, "build_s": cache.seconds("engines")}
             answer |= {"runtime": engine.runtime, "warnings": engine.warnings}
         else:
@@ -73,7 +73,7 @@ def gather(cell: Cell, cache: Cache) -> Ready:
     # The reference comes first: an engine's build may hold on to memory or change settings.
     verifiable = cell.verify and not model.checkpoint.is_onnx
     expected = reference(model, engine.device, cache) if verifiable else None
-    engine.prepare(model)
+    engine.prepare(for_engine(model))
     return Ready(model, engine, expected)
 
 

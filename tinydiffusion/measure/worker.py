@@ -23,7 +23,7 @@ from tinydiffusion.measure.diagnosis import diagnose
 from tinydiffusion.measure.preparation import fill_cache_in_child, gather_or_build, start_torch
 from tinydiffusion.measure.progress import report
 from tinydiffusion.measure.turns import turn
-from tinydiffusion.pipeline.opening import AnyModel
+from tinydiffusion.pipeline.opening import AnyModel, for_engine
 from tinydiffusion.pipeline.parts import timed_stages
 from tinydiffusion.result import Draft, Result, SetupTimes, now
 
@@ -71,7 +71,8 @@ def _measure(
         # Load the engine, warm it up, and time the runs.
         for stale in ("images", "references"):
             shutil.rmtree(folder / stale, ignore_errors=True)
-        measured = timing.measure(cell, engine.device, partial(engine.pipeline, model), folder)
+        load = partial(engine.pipeline, for_engine(model))
+        measured = timing.measure(cell, engine.device, load, folder)
         heard = [*_weight_warnings(model), *engine.warnings, *measured.warnings]
         draft["warnings"] += map(anonymous, dict.fromkeys(heard))
         if measured.flagged:
@@ -81,8 +82,9 @@ def _measure(
         if expected:
             report(folder, "verifying")
             found = draft["fidelity"] = fidelity.compare_images(cell, expected, folder)
+            stages = timed_stages(for_engine(model))
             found["relative_error"] = fidelity.stage_errors(
-                expected.stages, timed_stages(model), measured.pipeline.stages, engine.device
+                expected.stages, stages, measured.pipeline.stages, engine.device
             )
             found["reference_s"] = model.cache.seconds("references")
             if expected.own and found["perceptual"] is None:
@@ -93,7 +95,8 @@ def _measure(
         # Where did the time go?
         if cell.profile:
             report(folder, "profiling")
-            write_profile(engine.profile(model, measured.pipeline), cell.config["weights"], folder)
+            events = engine.profile(for_engine(model), measured.pipeline)
+            write_profile(events, cell.config["weights"], folder)
         result = Result(
             status="ok",
             cell_id=planned.id,

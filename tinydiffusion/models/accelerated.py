@@ -72,10 +72,11 @@ class Accelerated:
             self._history = sample.new_zeros(NOISE + 1, *sample.shape, dtype=torch.float32)
         self._history[self._step % HISTORY] = sample
         self._history[HISTORY + self._step % HISTORY] = model_output
-        if self._stochastic and isinstance(generator, list):
-            self._history[NOISE] = randn_tensor(sample.shape, generator)
-        elif self._stochastic:
-            noise = torch.randn(sample.shape, generator=generator, pin_memory=sample.is_cuda)
+        if self._stochastic:
+            if isinstance(generator, list):
+                noise = randn_tensor(sample.shape, generator)
+            else:
+                noise = torch.randn(sample.shape, generator=generator, pin_memory=sample.is_cuda)
             self._history[NOISE].copy_(noise, non_blocking=sample.is_cuda)
         stepped = self._weights[self._step] @ self._history.flatten(1)
         self._step += 1

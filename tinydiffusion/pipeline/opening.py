@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from tinydiffusion.cell import Cell
 from tinydiffusion.host.cache import Cache
@@ -25,6 +25,11 @@ def open_model(cell: Cell, cache: Cache) -> AnyModel:
     with suppress(NotReproducible):
         return Model(cell, cache)
     return RecordedModel(cell, cache)
+
+
+def for_engine(model: AnyModel) -> Model:
+    """For the type checker: `engine_for` makes an engine that takes its own model's kind."""
+    return cast(Model, model)
 
 
 def request_key(model: AnyModel) -> dict[str, Any]:

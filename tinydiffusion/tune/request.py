@@ -35,7 +35,7 @@ class Request:
 
     @property
     def reference(self) -> str | None:
-        return self.plan.cells[0].config["reference"]  # type: ignore[no-any-return]
+        return self.plan.cells[0].config["reference"]
 
 
 def read_request(words: Sequence[str], config_dir: Path | None = None) -> Request:

@@ -50,7 +50,7 @@ def contact_sheet(
         if member.folder is None:
             continue
         compared = worst_first(member.result)
-        strips = []
+        strips: list[Strip | None] = []
         for figures in compared[:per_cell]:
             files = (member.folder / figures["image"], member.folder / figures["reference_image"])
             verdict = _verdict(Quality.of(figures), member.result.random_weights)

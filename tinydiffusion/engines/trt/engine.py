@@ -39,7 +39,7 @@ class Trt(StageEngine):
         "max_size": int,
         "max_batch": int,
     }
-    libraries = ("tensorrt",)
+    libraries: ClassVar[tuple[str, ...]] = ("tensorrt",)
     tune_order = 20
     modules: ClassVar[tuple[str, ...]] = ("tensorrt",)
     extra: ClassVar[str] = "gpu"

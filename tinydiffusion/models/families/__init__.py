@@ -35,7 +35,7 @@ SD, FLUX = sd.FAMILY, flux.FAMILY
 
 @cache
 def _by_class() -> dict[str, Family]:
-    found = {}
+    found: dict[str, Family] = {}
     for entry in pkgutil.iter_modules(__path__):
         family = getattr(importlib.import_module(f"{__name__}.{entry.name}"), "FAMILY", None)
         if family is not None:

@@ -90,7 +90,7 @@ def _with_magnitudes(weight: Tensor, magnitudes: Tensor) -> Tensor:
 
 def _layers(networks: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
     """Each layer and its network, under every name that a trainer gives it."""
-    layers = {}
+    layers: dict[str, tuple[str, Any]] = {}
     for name, network in networks.items():
         blocks = _original_blocks(network) if name == "unet" else {}
         for path, layer in network.named_modules():

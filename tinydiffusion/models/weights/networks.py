@@ -53,4 +53,4 @@ def _empty(module: torch.nn.Module, name: str, parameter: Any) -> torch.nn.Param
     return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-register_module_parameter_registration_hook(_empty)
+register_module_parameter_registration_hook(_empty)  # type: ignore[arg-type]

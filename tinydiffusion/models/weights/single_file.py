@@ -150,7 +150,8 @@ def _scheduler(usual: dict[str, Any], keys: Collection[str], warnings: list[str]
     """The model's, under the file's markers, which diffusers does not read."""
     import diffusers
 
-    scheduler, settings = construct(usual), {}
+    scheduler = construct(usual)
+    settings: dict[str, Any] = {}
     for marker in MARKERS:
         if marker in keys:
             settings |= MARKERS[marker]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -187,7 +188,7 @@ def _fill(form: Form, tensors: Iterator[Tensor], dtype: torch.dtype, exact: torc
     if form["object"] is None:
         return fields
     module, _, name = form["object"].partition(":")  # it came with the network's own class
-    return functools.reduce(getattr, name.split("."), sys.modules[module])(**fields)
+    return operator.attrgetter(name)(sys.modules[module])(**fields)
 
 
 def _pick(form: Form, value: Any) -> list[Tensor]:

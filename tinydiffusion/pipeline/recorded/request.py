@@ -75,7 +75,12 @@ def arguments(pipe: Any, cell: Cell) -> dict[str, Any]:
     return options
 
 
-def call(pipe: Any, options: dict[str, Any], prompt: str, generator: torch.Generator) -> Any:
+def call(
+    pipe: Any,
+    options: dict[str, Any],
+    prompt: str,
+    generator: torch.Generator | list[torch.Generator],
+) -> Any:
     """The pipeline's output. Its images are floats, where a NaN still shows."""
     text = {"prompt": prompt} if "prompt" in parameters(pipe) else {}
     return pipe(**text, **options, generator=generator, output_type="np")

@@ -179,7 +179,7 @@ class Folder:
                 f"{_NO_CODE} A newer diffusers may have it."
             )
         parts: dict[str, Any] = {}
-        for name, parameter in list(inspect.signature(cls.__init__).parameters.items())[1:]:
+        for name, parameter in inspect.signature(cls).parameters.items():
             if name in self.classes and issubclass(self._class(name), torch.nn.Module):
                 parts[name] = self.network(name, precision, mapped is None or name in mapped)
             elif name in self.classes:
