@@ -185,7 +185,8 @@ def test_a_slurm_sweep(bench, tmp_path):
     assert all(result.machine["id"] for result in results)
     (script,) = tmp_path.glob("outputs/*/launcher/*/.submitit/*/*_submission.sh")
     assert "--exclusive" in script.read_text() and "--array=0-2" in script.read_text()
-    _, (parent,), children = bench.mlflow()
+    client, (parent,), children = bench.mlflow()
     assert len(children) == 3 and parent.info.status == "FAILED"
     last_result = max(file.stat().st_mtime for file in tmp_path.glob("outputs/*/*/result.json"))
-    assert parent.info.start_time / 1000 > last_result  # so no node wrote to the store
+    created_ms = client.get_experiment(parent.info.experiment_id).creation_time
+    assert created_ms / 1000 > last_result  # so no node wrote to the store
