@@ -20,6 +20,13 @@ def get(root, builder=build, **key):
     return cache, cache.get("onnx", "unet", key, builder)
 
 
+def test_an_entry_is_on_the_disk_before_it_is_used(tmp_path, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    _, entry = get(tmp_path)
+    assert {(entry.path / name).stat().st_ino for name in ("graph", "weights")} <= flushed
+
+
 def test_a_moved_cache_loads(tmp_path):
     get(tmp_path / "old")
     shutil.move(tmp_path / "old", tmp_path / "new")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import os
 import shutil
 import time
 import zlib
@@ -159,6 +160,12 @@ def _checksum(folder: Path, name: str, usage: Usage) -> int:
     return crc
 
 
+def _flush(file: Path) -> None:
+    """Left to the system, gigabytes would go to the disk during the timed runs that follow."""
+    with file.open("r+b" if os.name == "nt" else "rb") as stream:
+        os.fsync(stream.fileno())
+
+
 def _fill(path: Path, key: dict[str, Any], build: Builder, usage: Usage) -> None:
     draft = path.with_name(path.name + DRAFT)
     shutil.rmtree(draft, ignore_errors=True)
@@ -172,6 +179,8 @@ def _fill(path: Path, key: dict[str, Any], build: Builder, usage: Usage) -> None
             for file in draft.rglob("*")
             if file.is_file() and file.suffix != ".lock"
         }
+        for name in files:
+            _flush(draft / name)
         usage.checked.clear()
         sums = {name: _checksum(draft, name, usage) for name in files}
         manifest = {"key": key, "seconds": seconds, "info": info, "files": files, "crc32": sums}
