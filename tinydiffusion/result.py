@@ -20,7 +20,7 @@ MAX_FILE_MB = 256
 REFERENCE = "reference.png"  # the stock pipeline's first image, beside the result
 MAX_PSNR_DB = 100.0
 # Where "no visible difference" ends. scripts/check_perceptual.py sets the first.
-VISIBLE_PERCEPTUAL = 0.25
+VISIBLE_PERCEPTUAL = 0.23
 VISIBLE_PSNR_DB = 30.0  # for a result without the perceptual measure
 IDENTICAL, SAME, DIFFERENT = "identical", "no visible difference", "visibly different"
 STAGES = ("prep", "clip", "unet", "vae", "serving")
