@@ -46,6 +46,7 @@ def test_tiny_draws_its_prompts_and_random_weights_do_not(bench):
     assert share_right(bench, "random", defaults) == 0
 
 
+@pytest.mark.slow
 def test_tiny_draws_every_kind_of_scene(bench):
     assert share_right(bench, "pretrained", enumerate(s.caption for s in SCENES)) >= 0.9
 

@@ -81,15 +81,16 @@ def test_a_hang_times_out_and_the_sweep_goes_on(bench):
     assert "Timed out after 3 s" in hung.error
 
 
-def test_four_commands_share_a_new_store_and_cache(cold_bench):
-    commands = [cold_bench.start(*QUICK) for _ in range(4)]
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_commands_at_once_share_a_new_store_and_cache(cold_bench, count):
+    commands = [cold_bench.start(*QUICK) for _ in range(count)]
     outputs = [command.communicate(timeout=600)[0] for command in commands]
-    assert [command.returncode for command in commands] == [0] * 4, outputs
+    assert [command.returncode for command in commands] == [0] * count, outputs
     client, parents, children = cold_bench.mlflow()
     assert [e.name for e in client.search_experiments()].count("tinydiffusion") == 1
-    assert [run.info.status for run in parents + children] == ["FINISHED"] * 8
+    assert [run.info.status for run in parents + children] == ["FINISHED"] * 2 * count
     assert sum(len(result.built) for result in cold_bench.results()) == 1
-    assert len(read_csv(cold_bench.root / "outputs/results.csv")) == 4
+    assert len(read_csv(cold_bench.root / "outputs/results.csv")) == count
 
 
 def test_a_dead_server_loses_nothing_and_leaks_no_password(bench, tmp_path):

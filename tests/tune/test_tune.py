@@ -195,6 +195,7 @@ def test_a_wrong_command_starts_nothing(words):
     assert main(["tune", *words.split()]) == 2 and not Path("outputs").exists()
 
 
+@pytest.mark.slow
 def test_a_real_winner_goes_back_to_the_command_line_and_to_python(bench, capsys):
     words = (*TORCH, "precision=auto", "deep_cache=1,2", "guidance_until=1", "min_psnr=5")
     work = ("steps=6", "prompt=a red circle, on: white", "tracking.enabled=false")
