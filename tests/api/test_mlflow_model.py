@@ -224,3 +224,8 @@ def test_a_recorded_pipeline_goes_from_tune_to_an_image(bench, load_model, shelf
     model = load_model(next(bench.root.glob("outputs/*/model")))
     image = pixels(model.predict({"prompt": [""]}, {"seed": 1}).image[0])
     assert psnr_db(image, directly(diffusers.DiffusionPipeline.from_pretrained(weights), 1)) > 50
+
+
+def test_saving_asks_the_user_for_no_input_example(recwarn):
+    saved()
+    assert not [warning for warning in recwarn if "input example" in str(warning.message)]

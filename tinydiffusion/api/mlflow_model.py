@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -52,15 +53,18 @@ def save_model(config: Path, measured: Mapping[str, Any], folder: Path) -> dict[
         empty.mkdir()
         (empty / CONFIG).touch()
         pins = [f"{name}=={found.partition('+')[0]}" for name, found in versions(*_PINNED).items()]
-        mlflow.pyfunc.save_model(
-            str(draft),
-            loader_module="tinydiffusion.api.mlflow_serving",
-            data_path=str(empty),
-            signature=_signature(measured),
-            pip_requirements=pins,
-            model_config=limits | {"max_shapes": 1, "cache_dir": None} | large,
-            metadata={"random_weights": measured["weights"] == "random"},
-        )
+        with warnings.catch_warnings():
+            # Given an example, MLflow would load the model here and draw a picture.
+            warnings.filterwarnings("ignore", ".*An input example was not provided")
+            mlflow.pyfunc.save_model(
+                str(draft),
+                loader_module="tinydiffusion.api.mlflow_serving",
+                data_path=str(empty),
+                signature=_signature(measured),
+                pip_requirements=pins,
+                model_config=limits | {"max_shapes": 1, "cache_dir": None} | large,
+                metadata={"random_weights": measured["weights"] == "random"},
+            )
         data = draft / "data" / empty.name
         for key in sources.keys() - large.keys():
             places = (data / f"{key.lstrip('-')}_{n}" for n in range(len(sources[key])))
